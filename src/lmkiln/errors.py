@@ -1,0 +1,40 @@
+"""The errors that a user can cause, and so can fix."""
+
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+Settings = TypeVar("Settings", bound=BaseModel)
+
+
+class UserError(ValueError):
+    """A mistake in the input. The message names the cause and the fix."""
+
+
+def unknown(what: str, name: object, choices: Iterable[str]) -> UserError:
+    """The error for a name that is not among `choices`."""
+    choices = list(choices)
+    close = get_close_matches(str(name), choices, n=1)
+    hint = f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(choices)}."
+    return UserError(f"Unknown {what} {name!r}. {hint}")
+
+
+def validated(kind: type[Settings], values: Mapping[str, Any], section: str) -> Settings:
+    """Build settings from a user's values, or explain the first thing wrong with them."""
+    try:
+        return kind(**values)
+    except ValidationError as error:
+        problems = error.errors()
+    for problem in problems:
+        if problem["type"] == "extra_forbidden":
+            raise unknown(f"{section} setting", problem["loc"][-1], kind.model_fields)
+    problem = problems[0]
+    reason = problem["msg"].removeprefix("Value error, ")
+    if not problem["loc"]:
+        raise UserError(f"Impossible {section} settings: {reason}.")
+    name = f"{section}.{problem['loc'][0]}"
+    if problem["type"] == "missing":
+        raise UserError(f"The setting {name} is required.")
+    raise UserError(f"The setting {name} cannot be {problem['input']!r}: {reason[0].lower()}{reason[1:]}.")

@@ -1,0 +1,99 @@
+"""Vector functions that the inference and training kernels share, accurate to float32."""
+
+from lmkiln.jit.abi import F32, GELU, GELU_TANH, LANES, RELU2, Real, Vector
+from lmkiln.jit.vector import (
+    absolute,
+    bits_of,
+    first_lanes,
+    floats,
+    fma,
+    from_bits,
+    inlined,
+    inverse_root,
+    load,
+    maximum,
+    minimum,
+    store,
+    total,
+    where,
+)
+
+ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float32's lowest bits
+LOWEST = -3.0e38  # stands for minus infinity, but can be subtracted from itself
+
+
+@inlined
+def exp(x: Vector) -> Vector:
+    """e ** x as 2 ** n * e ** r, with r small. Exactly 0 below -64, where products would turn subnormal."""
+    clamped = minimum(88.0, maximum(-64.0, x))
+    shifted = fma(clamped, 1.4426950408889634, ROUNDER)
+    n = shifted - ROUNDER
+    r = fma(n, 2.12194440e-4, fma(n, -0.693359375, clamped))  # ln 2 in two parts keeps r exact
+    series = fma(fma(fma(r, 1 / 720, 1 / 120), r, 1 / 24), r, 1 / 6)
+    series = fma(fma(fma(series, r, 0.5), r, 1.0), r, 1.0)
+    return where(x < -64.0, 0.0, series * from_bits((bits_of(shifted) + 127) << 23))
+
+
+@inlined
+def sigmoid(x: Vector) -> Vector:
+    return 1.0 / (1.0 + exp(minimum(64.0, 0.0 - x)))
+
+
+@inlined
+def activate(kind: int, x: Vector) -> tuple[Vector, Vector]:
+    """An activation function's value and slope. For SwiGLU that is SiLU, the gate's part."""
+    if kind == RELU2:
+        positive = maximum(0.0, x)
+        return positive * positive, positive + positive
+    if kind == GELU:
+        # The normal distribution's tail, by formula 7.1.26 of Abramowitz and Stegun (error 1.5e-7).
+        t = 1.0 / fma(absolute(x), 0.3275911 * 0.7071067811865476, 1.0)
+        series = fma(fma(fma(t, 1.061405429, -1.453152027), t, 1.421413741), t, -0.284496736)
+        bell = exp(x * x * -0.5)
+        tail = fma(series, t, 0.254829592) * t * bell * 0.5
+        below = where(x < 0.0, tail, 1.0 - tail)
+        return x * below, fma(x * bell, 0.3989422804014327, below)
+    inner, inner_slope = x, floats(1.0)
+    if kind == GELU_TANH:  # (1 + tanh(u)) / 2 is sigmoid(2u)
+        inner = x * fma(x * x, 0.07135481627260025, 1.5957691216057308)
+        inner_slope = fma(x * x, 3 * 0.07135481627260025, 1.5957691216057308)
+    gate = sigmoid(inner)
+    return x * gate, fma(x * gate * (1.0 - gate), inner_slope, gate)
+
+
+@inlined
+def dot(first: Real, second: Real, count: int) -> float:
+    """The dot product of two rows that are padded with zeros to whole vectors."""
+    sums = floats(0.0)
+    for index in range(0, count, LANES):
+        sums = fma(load(first, index), load(second, index), sums)
+    return float(total(sums))
+
+
+@inlined
+def row_statistics(row: F32, width: int, centered: int, eps: float) -> tuple[float, float]:
+    """The mean (0 unless `centered`) and the inverse deviation that a norm applies to a row."""
+    mean = 0.0
+    if centered:
+        sums = floats(0.0)
+        for index in range(0, width, LANES):
+            sums += where(first_lanes(width - index), load(row, index), 0.0)
+        mean = total(sums) / width
+    squares = floats(0.0)
+    for index in range(0, width, LANES):
+        deviation = where(first_lanes(width - index), load(row, index) - mean, 0.0)
+        squares = fma(deviation, deviation, squares)
+    return mean, inverse_root(total(squares) / width + eps)
+
+
+@inlined
+def copy(target: Real, source: Real, count: int) -> None:
+    """Copy `count` numbers, rounded up to whole vectors, converting their format."""
+    for index in range(0, count, LANES):
+        store(target, index, load(source, index))
+
+
+@inlined
+def clear(target: Real, count: int) -> None:
+    for index in range(0, count, LANES):
+        store(target, index, 0.0)

@@ -1,0 +1,67 @@
+"""The instruction set that kernels are specialised for."""
+
+import os
+from functools import cache
+from typing import Any, NamedTuple
+
+import llvmlite.binding as llvm
+
+from lmkiln.errors import UserError, unknown
+
+# Best first, each with the CPU features that it needs.
+_NEEDS = {
+    "avx512": ("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"),
+    "avxvnni": ("avx2", "fma", "f16c", "avxvnni"),
+    "avx2": ("avx2", "fma", "f16c"),
+    "neon": ("neon", "dotprod"),
+    "generic": (),
+}
+
+
+class Target(NamedTuple):
+    name: str
+    cpu: str
+    features: tuple[str, ...]
+
+    @property
+    def accumulators(self) -> int:
+        """How many vectors of sums a tile can hold in registers."""
+        return 24 if self.name == "avx512" else 6
+
+    @property
+    def weight_offset(self) -> int:
+        """VNNI multiplies unsigned by signed bytes, so weights are stored with 128 added."""
+        return 128 if self.name in ("avx512", "avxvnni") else 0
+
+    def machine(self) -> Any:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        features = ",".join(f"+{name}" for name in self.features)
+        return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+            cpu=self.cpu, features=features, opt=3, codemodel="jitdefault", jit=True
+        )
+
+
+@cache
+def _host_features() -> frozenset[str]:
+    features = {name for name, present in llvm.get_host_cpu_features().items() if present}
+    if llvm.get_process_triple().startswith(("arm64-apple", "aarch64-apple")):
+        features |= {"neon", "dotprod"}  # every Apple chip has them, but LLVM may not list them
+    return frozenset(features)
+
+
+def available_targets() -> list[str]:
+    return [name for name, needs in _NEEDS.items() if _host_features().issuperset(needs)]
+
+
+def current_target() -> Target:
+    """The best target for this CPU, or the one that LMKILN_CPU names."""
+    available = available_targets()
+    name = os.environ.get("LMKILN_CPU") or available[0]
+    if name not in _NEEDS:
+        raise unknown("LMKILN_CPU", name, _NEEDS)
+    if name not in available:
+        raise UserError(f"This CPU cannot run LMKILN_CPU={name}. Choose from: {', '.join(available)}.")
+    extras = ("avx512bf16",) if name == "avx512" and "avx512bf16" in _host_features() else ()
+    # Features, not a CPU model: a virtual machine may hide some of its model's instructions.
+    return Target(name, "generic", _NEEDS[name] + extras)

@@ -1,0 +1,7 @@
+"""The model as plain PyTorch modules."""
+
+from lmkiln.nn.cache import Cache
+from lmkiln.nn.context import Trace
+from lmkiln.nn.transformer import Transformer
+
+__all__ = ["Cache", "Trace", "Transformer"]

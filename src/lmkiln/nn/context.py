@@ -1,0 +1,56 @@
+"""What one forward pass shares between its layers."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+
+@dataclass
+class Trace:
+    """Pass one to the model to have it filled."""
+
+    attention: list[Tensor] = field(default_factory=list)  # for each layer (batch, heads, queries, keys)
+    hidden: list[Tensor] = field(default_factory=list)  # each layer's input, then the last one's output
+    gates: dict[int, Tensor] = field(default_factory=dict)  # by sublayer, for residuals that have them
+    depth_weights: dict[int, Tensor] = field(default_factory=dict)  # by sublayer (batch, time, sources)
+
+
+class KeyValueStore(Protocol):
+    def slots(self, count: int) -> Tensor:
+        """Where the next `count` tokens go: (batch or 1, count)."""
+
+    def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Store a layer's new keys and values (batch, kv_heads, count, head_size), and return all so far."""
+
+    def advance(self, count: int) -> None:
+        """Called after the last layer."""
+
+
+@dataclass
+class Context:
+    causal: bool
+    slots: Tensor  # (batch or 1, time): each token's index among the keys
+    rotary: Tensor | None  # (batch or 1, time, head_size): cosines, then sines
+    segments: Tensor | None  # (batch, time): tokens attend within a run of equal numbers
+    cache: KeyValueStore | None
+    trace: Trace | None
+
+    @cached_property
+    def visible(self) -> Tensor:
+        """(2, batch or 1, time) int32: the first key that each token sees, and the one after its last."""
+        first = torch.zeros_like(self.slots)
+        end = self.slots + 1 if self.causal else (self.slots[:, -1:] + 1).expand_as(first)
+        if self.segments is not None:
+            runs = (self.segments.diff(prepend=self.segments[:, :1]) != 0).cumsum(-1)
+            first = torch.searchsorted(runs, runs)
+            end = torch.minimum(end, torch.searchsorted(runs, runs, right=True))
+        return torch.stack([first, end]).int()
+
+    def mask(self, keys: int) -> Tensor:
+        """(batch or 1, 1, time, keys): which keys each token attends to."""
+        first, end = self.visible[:, :, None, :, None]
+        index = torch.arange(keys, device=first.device)
+        return (index >= first) & (index < end)

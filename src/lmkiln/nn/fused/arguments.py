@@ -1,0 +1,88 @@
+"""The arguments of the training kernels. Arrays are contiguous, and widths are whole vectors.
+
+A kernel does one task: a share of the rows, or for attention one key head of one sequence. Sums over
+rows are left as one row for each task, so results do not depend on which thread took which task.
+With `gradient` (that of the output) given, a kernel runs its backward pass.
+"""
+
+from typing import NamedTuple
+
+from lmkiln.jit.abi import F32, I32, I64, Real
+
+QUERY_BLOCK = 32
+
+
+class Norm(NamedTuple):
+    rows: int
+    width: int
+    centered: int
+    eps: float
+    x: F32
+    weight: F32
+    bias: F32
+    statistics: F32  # (rows, 2): mean and inverse deviation
+    output: Real = None
+    gradient: Real = None
+    x_gradient: F32 = None
+    weight_gradients: F32 = None  # (tasks, 2, width): weight, then bias
+
+
+class Activation(NamedTuple):
+    rows: int
+    width: int  # of the output
+    kind: int
+    x: Real
+    output: Real  # or the gradient of x
+    gradient: Real = None
+
+
+class Add(NamedTuple):
+    rows: int
+    width: int
+    dropout: float
+    seed: int
+    update: Real  # receives its gradient, going backward
+    stream: F32 = None
+    output: F32 = None
+    gradient: F32 = None
+
+
+class Loss(NamedTuple):
+    rows: int
+    width: int
+    classes: int
+    smoothing: float
+    logits: Real
+    targets: I64
+    losses: F32  # (2, rows)
+    scratch: F32  # (threads, width)
+
+
+class Attention(NamedTuple):
+    time: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    eps: float
+    dropout: float
+    seed: int
+    qkv: Real  # (batch, time, heads + 2 * kv_heads, head_size)
+    q_gain: F32
+    k_gain: F32
+    rotary: F32  # (batch or 1, time, head_size)
+    rotary_stride: int  # between sequences
+    first: I32  # (batch or 1, padded time): the keys that each query sees
+    end: I32
+    visible_stride: int
+    output: Real  # (batch, time, heads, head_size)
+    log_sums: F32  # (batch, heads, padded time)
+    scratch: F32  # (threads, scratch_stride)
+    scratch_stride: int
+    gradient: Real = None
+    qkv_gradient: Real = None
+    gain_gradients: F32 = None  # (tasks, 2, head_size)
+
+
+def attention_scratch(time: int, head_size: int) -> int:
+    """Keys, values and their gradients; two tables of scores; five blocks of queries' size; one row."""
+    return 4 * time * head_size + 2 * time * QUERY_BLOCK + (5 * QUERY_BLOCK + 1) * head_size

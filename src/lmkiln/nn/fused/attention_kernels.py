@@ -1,0 +1,197 @@
+"""Attention for training, with QK-norm, rotary positions, masks and dropout in one pass.
+
+Scores are held as (keys, QUERY_BLOCK), a query to a lane, so the softmax needs no sums across lanes.
+The backward pass computes them again from the saved log of each query's sum.
+"""
+
+from math import log
+
+from lmkiln.jit.abi import F32, LANES, Real
+from lmkiln.jit.maths import LOWEST, clear, copy, dot, exp
+from lmkiln.jit.matmul import matmul
+from lmkiln.jit.vector import (
+    floats,
+    fma,
+    given,
+    inlined,
+    inverse_root,
+    kernel,
+    load,
+    maximum,
+    store,
+    total,
+    transpose,
+    where,
+)
+from lmkiln.nn.fused.arguments import QUERY_BLOCK as BLOCK
+from lmkiln.nn.fused.arguments import Attention
+from lmkiln.nn.fused.row_kernels import dropout_factors
+
+
+@inlined
+def _turn(row: F32, rotary: F32, size: int, direction: float) -> None:
+    half = size >> 1
+    for index in range(0, half, LANES):
+        cos, sin = load(rotary, index), load(rotary, half + index) * direction
+        first, second = load(row, index), load(row, half + index)
+        store(row, index, first * cos - second * sin)
+        store(row, half + index, fma(second, cos, first * sin))
+
+
+@kernel
+def _prepare(op: Attention, target: F32, raw: Real, gain: F32, rotary: F32, rows: int, scale: float) -> None:
+    """Queries or keys of one head, as the scores use them: normed, turned and scaled."""
+    size, stride = op.head_size, (op.heads + 2 * op.kv_heads) * op.head_size
+    for row in range(rows):
+        source, result = raw + row * stride, target + row * size
+        factor = scale * inverse_root(dot(source, source, size) / size + op.eps) if given(gain) else scale
+        for index in range(0, size, LANES):
+            value = load(source, index) * factor
+            store(result, index, value * load(gain, index) if given(gain) else value)
+        if given(op.rotary):
+            _turn(result, rotary + row * size, size, 1.0)
+
+
+@kernel
+def _unprepare(
+    op: Attention, target: Real, outer: F32, raw: Real, gains: tuple[F32, F32], rotary: F32, rows: int, scale: float
+) -> None:
+    """The backward pass of `_prepare`. `gains` is the gain and the sum of its gradient."""
+    size, stride = op.head_size, (op.heads + 2 * op.kv_heads) * op.head_size
+    gain, gain_gradient = gains
+    for row in range(rows):
+        source, gradient = raw + row * stride, outer + row * size
+        if given(op.rotary):
+            _turn(gradient, rotary + row * size, size, -1.0)
+        factor, along = 1.0, floats(0.0)
+        if given(gain):
+            factor = inverse_root(dot(source, source, size) / size + op.eps)
+            for index in range(0, size, LANES):
+                product = load(gradient, index) * load(source, index)
+                store(gain_gradient, index, fma(product, factor * scale, load(gain_gradient, index)))
+                along = fma(product, load(gain, index), along)
+                store(gradient, index, load(gradient, index) * load(gain, index))
+        pull = -total(along) * factor * factor / size
+        for index in range(0, size, LANES):
+            inner = fma(load(source, index), pull, load(gradient, index))
+            store(target, row * stride + index, inner * (factor * scale))
+
+
+@kernel
+def _against_keys(scores: F32, keys: F32, count: int, block: F32, rows: int, flipped: F32, size: int) -> None:
+    """scores (count, BLOCK) = keys (count, size) @ block (rows, size) transposed, and zeros past its rows."""
+    clear(block + rows * size, (BLOCK - rows) * size)
+    for row in range(0, BLOCK, LANES):
+        for column in range(0, size, LANES):
+            transpose(flipped + (column * BLOCK + row), BLOCK, block + (row * size + column), size)
+    matmul((scores, BLOCK), (keys, size, 1), (flipped, BLOCK), (count, BLOCK, size), False, None)
+
+
+@kernel
+def attention(op: Attention, task: int, tasks: int, thread: int) -> None:
+    time, size, group = op.time, op.head_size, op.heads // op.kv_heads
+    sequence, kv_head = divmod(task, op.kv_heads)
+    padded = (time + BLOCK - 1) // BLOCK * BLOCK
+    stride, out_stride = (op.heads + 2 * op.kv_heads) * size, op.heads * size
+    key_at = sequence * time * stride + (op.heads + kv_head) * size
+    value_at = key_at + op.kv_heads * size
+    rotary = op.rotary + sequence * op.rotary_stride
+    backward, scale = given(op.gradient), inverse_root(size)
+
+    keys = op.scratch + thread * op.scratch_stride
+    values, key_gradients, value_gradients = keys + time * size, keys + 2 * time * size, keys + 3 * time * size
+    scores, score_gradients = keys + 4 * time * size, keys + time * (4 * size + BLOCK)
+    queries = score_gradients + time * BLOCK
+    flipped, mixed, outer = queries + BLOCK * size, queries + 2 * BLOCK * size, queries + 3 * BLOCK * size
+    per_query = queries + 4 * BLOCK * size
+    gain_gradients = op.gain_gradients + task * 2 * size
+
+    _prepare(op, keys, op.qkv + key_at, op.k_gain, rotary, time, 1.0)
+    for row in range(time):
+        copy(values + row * size, op.qkv + (value_at + row * stride), size)
+    if backward:
+        clear(key_gradients, 2 * time * size)
+        clear(gain_gradients, 2 * size)
+
+    for step in range(group * padded // BLOCK):
+        head, start = kv_head * group + step * BLOCK // padded, step * BLOCK % padded
+        rows = min(BLOCK, time - start)
+        first = op.first + (sequence * op.visible_stride + start)
+        end = op.end + (sequence * op.visible_stride + start)
+        low = first[0] + 0  # both bounds only grow along a sequence
+        count = end[rows - 1] - low
+        query_at = (sequence * time + start) * stride + head * size
+        out_at = (sequence * time + start) * out_stride + head * size
+        place = (sequence * op.heads + head) * padded + start
+        near_keys, near_values = keys + low * size, values + low * size
+
+        _prepare(op, queries, op.qkv + query_at, op.q_gain, rotary + start * size, rows, scale)
+        _against_keys(scores, near_keys, count, queries, rows, flipped, size)
+        for lane in range(0, BLOCK, LANES):
+            for key in range(count):
+                if low + key < first[rows - 1] or low + key >= end[0]:
+                    seen = where(load(end, lane) > low + key, load(scores, key * BLOCK + lane), LOWEST)
+                    store(scores, key * BLOCK + lane, where(load(first, lane) > low + key, LOWEST, seen))
+
+        if not backward:
+            _softmax(op, scores, count, per_query, place, low)
+            matmul((mixed, size), (scores, 1, BLOCK), (near_values, size), (rows, size, count), False, None)
+            for row in range(rows):
+                op.log_sums[place + row] += log(per_query[row])
+                for index in range(0, size, LANES):
+                    value = load(mixed, row * size + index) * (1 / per_query[row])
+                    store(op.output, out_at + row * out_stride + index, value)
+            continue
+
+        clear(per_query, BLOCK)
+        for row in range(rows):
+            at = out_at + row * out_stride
+            copy(outer + row * size, op.gradient + at, size)
+            per_query[row] = dot(op.gradient + at, op.output + at, size)
+        _against_keys(score_gradients, near_values, count, outer, rows, flipped, size)
+        _softmax_backward(op, scores, score_gradients, count, per_query, place, low)
+        shape = (count, size, rows)
+        matmul((value_gradients + low * size, size), (scores, BLOCK, 1), (outer, size), shape, True, None)
+        matmul((key_gradients + low * size, size), (score_gradients, BLOCK, 1), (queries, size), shape, True, None)
+        matmul((mixed, size), (score_gradients, 1, BLOCK), (near_keys, size), (rows, size, count), False, None)
+        target, gains = op.qkv_gradient + query_at, (op.q_gain, gain_gradients)
+        _unprepare(op, target, mixed, op.qkv + query_at, gains, rotary + start * size, rows, scale)
+
+    if backward:
+        gains = (op.k_gain, gain_gradients + size)
+        _unprepare(op, op.qkv_gradient + key_at, key_gradients, op.qkv + key_at, gains, rotary, time, 1.0)
+        for row in range(time):
+            copy(op.qkv_gradient + (value_at + row * stride), value_gradients + row * size, size)
+
+
+@kernel
+def _softmax(op: Attention, scores: F32, count: int, sums: F32, place: int, low: int) -> None:
+    """Turn scores into weights that are still to be divided by `sums`, and leave their peaks in `log_sums`."""
+    for lane in range(0, BLOCK, LANES):
+        peak, mass = floats(LOWEST), floats(0.0)
+        for key in range(count):
+            peak = maximum(peak, load(scores, key * BLOCK + lane))
+        for key in range(count):
+            weight = exp(load(scores, key * BLOCK + lane) - peak)
+            mass += weight
+            if op.dropout:
+                weight *= dropout_factors(place * op.time + (low + key) * BLOCK + lane, op.seed, op.dropout)
+            store(scores, key * BLOCK + lane, weight)
+        store(sums, lane, mass)
+        store(op.log_sums, place + lane, peak)
+
+
+@kernel
+def _softmax_backward(
+    op: Attention, scores: F32, gradients: F32, count: int, baselines: F32, place: int, low: int
+) -> None:
+    """Turn scores into the weights that were used, and those weights' gradients into the scores'."""
+    for lane in range(0, BLOCK, LANES):
+        log_sum, baseline = load(op.log_sums, place + lane), load(baselines, lane)
+        for key in range(count):
+            at = key * BLOCK + lane
+            weight = used = exp(load(scores, at) - log_sum)
+            if op.dropout:
+                used = weight * dropout_factors(place * op.time + low * BLOCK + at, op.seed, op.dropout)
+            store(scores, at, used)
+            store(gradients, at, load(gradients, at) * used - weight * baseline)

@@ -1,0 +1,167 @@
+"""`Ops` with fused kernels. Shapes that a kernel does not take go to the plain version."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lmkiln.jit.abi import ACTIVATIONS, LANES, round_up
+from lmkiln.jit.library import library
+from lmkiln.nn.context import Context
+from lmkiln.nn.fused import arguments, team
+from lmkiln.nn.ops import Ops
+from lmkiln.spec import Spec
+
+Backward = Callable[..., tuple[Tensor | None, ...]]
+Forward = Callable[..., tuple[Tensor, tuple[Tensor | None, ...], Backward]]
+
+_ROWS_PER_TASK = 128
+
+
+class _Kernel(torch.autograd.Function):
+    """`forward(*inputs)` returns the output, the tensors to keep, and `backward(gradient, *kept)`."""
+
+    @staticmethod
+    def forward(ctx: Any, forward: Forward, *inputs: Tensor | None) -> Tensor:
+        output, kept, ctx.run_backward = forward(*(x if x is None else x.contiguous() for x in inputs))
+        ctx.save_for_backward(*kept)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.run_backward(gradient.contiguous(), *ctx.saved_tensors)
+
+
+def _apply(forward: Forward, *inputs: Tensor | None) -> Tensor:
+    output: Tensor = _Kernel.apply(forward, *inputs)
+    return output
+
+
+def _rows(x: Tensor) -> tuple[int, int]:
+    """The number of rows, and of tasks to share them out in."""
+    rows = x.numel() // x.shape[-1]
+    return rows, max(1, min(64, rows // _ROWS_PER_TASK))
+
+
+def _dropout_seed(dropout: float) -> int:
+    return int(torch.randint(1 << 31, ())) if dropout else 0
+
+
+def _floats(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32)
+
+
+class FusedOps(Ops):
+    """For float32 weights and residual stream on a CPU, with activations in `dtype`."""
+
+    vocabulary_multiple = LANES
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self.library = library("lmkiln.nn.fused.kernels", "bf16" if dtype == torch.bfloat16 else "f32")
+
+    def _run(self, op: tuple[Any, ...], tasks: int) -> None:
+        team.run(self.library, op, tasks)
+
+    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, centered: bool, eps: float) -> Tensor:
+        width = x.shape[-1]
+        if width % LANES:
+            return super().norm(x, weight, bias, centered, eps)
+        rows, tasks = _rows(x)
+        settings = (rows, width, centered, eps)
+
+        def forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+            output, statistics = torch.empty_like(x, dtype=self.dtype), _floats(rows, 2)
+            self._run(arguments.Norm(*settings, x, weight, bias, statistics, output), tasks)
+            return output, (x, weight, statistics), backward
+
+        def backward(gradient: Tensor, x: Tensor, weight: Tensor, statistics: Tensor) -> Any:
+            inner, sums = torch.empty_like(x), _floats(tasks, 2, width)
+            self._run(arguments.Norm(*settings, x, weight, None, statistics, None, gradient, inner, sums), tasks)
+            weight_gradient, bias_gradient = sums.sum(0)
+            return inner, weight_gradient, None if bias is None else bias_gradient
+
+        return _apply(forward, x.float(), weight, bias)
+
+    def activate(self, x: Tensor, kind: str) -> Tensor:
+        width = x.shape[-1] // (2 if kind == "swiglu" else 1)
+        if width % LANES:
+            return super().activate(x, kind)
+        rows, tasks = _rows(x)
+
+        def forward(x: Tensor) -> Any:
+            output = x.new_empty(*x.shape[:-1], width)
+            self._run(arguments.Activation(rows, width, ACTIVATIONS[kind], x, output), tasks)
+            return output, (x,), backward
+
+        def backward(gradient: Tensor, x: Tensor) -> Any:
+            inner = torch.empty_like(x)
+            self._run(arguments.Activation(rows, width, ACTIVATIONS[kind], x, inner, gradient), tasks)
+            return (inner,)
+
+        return _apply(forward, x.to(self.dtype))
+
+    def add(self, stream: Tensor | None, update: Tensor, dropout: float) -> Tensor:
+        if update.shape[-1] % LANES or (stream is not None and stream.shape != update.shape):
+            return super().add(stream, update, dropout)
+        rows, tasks = _rows(update)
+        settings, streamed = (rows, update.shape[-1], dropout, _dropout_seed(dropout)), stream is not None
+
+        def forward(stream: Tensor | None, update: Tensor) -> Any:
+            output = _floats(*update.shape)
+            self._run(arguments.Add(*settings, update, stream, output), tasks)
+            return output, (), backward
+
+        def backward(gradient: Tensor) -> Any:
+            inner = torch.empty_like(gradient, dtype=self.dtype)
+            self._run(arguments.Add(*settings, inner, gradient=gradient), tasks)
+            return gradient if streamed else None, inner
+
+        return _apply(forward, None if stream is None else stream.float(), update.to(self.dtype))
+
+    def attend(
+        self,
+        qkv: Tensor,
+        qk_gains: tuple[Tensor, Tensor] | None,
+        spec: Spec,
+        dropout: float,
+        layer: int,
+        context: Context,
+    ) -> Tensor:
+        size, rotary = spec.head_size, context.rotary
+        if size % (LANES if rotary is None else 2 * LANES) or context.cache or context.trace:
+            return super().attend(qkv, qk_gains, spec, dropout, layer, context)
+        batch, time, _ = qkv.shape
+        tasks, padded = batch * spec.kv_heads, round_up(time, arguments.QUERY_BLOCK)
+        visible = context.visible
+        first, end = visible if padded == time else F.pad(visible, (0, padded - time), mode="replicate")
+        settings = (time, spec.heads, spec.kv_heads, size, spec.norm_eps, dropout, _dropout_seed(dropout))
+        rotary_stride = 0 if rotary is None or len(rotary) == 1 else time * size
+        geometry = (rotary, rotary_stride, first, end, 0 if len(first) == 1 else padded)
+
+        def run(inputs: tuple[Any, ...], outputs: tuple[Any, ...], gradients: tuple[Any, ...] = ()) -> None:
+            room = arguments.attention_scratch(time, size)
+            scratch = _floats(torch.get_num_threads(), room)
+            self._run(arguments.Attention(*settings, *inputs, *geometry, *outputs, scratch, room, *gradients), tasks)
+
+        def forward(*inputs: Any) -> Any:
+            outputs = inputs[0].new_empty(batch, time, spec.heads * size), _floats(batch, spec.heads, padded)
+            run(inputs, outputs)
+            return outputs[0], (*inputs, *outputs), backward
+
+        def backward(gradient: Tensor, *kept: Any) -> Any:
+            inner, sums = torch.empty_like(kept[0]), _floats(tasks, 2, size)
+            run(kept[:3], kept[3:], (gradient, inner, sums))
+            return inner, *(sums.sum(0) if qk_gains else (None, None))
+
+        return _apply(forward, qkv.to(self.dtype), *(qk_gains or (None, None)))
+
+    def logit_gradients(self, logits: Tensor, targets: Tensor, classes: int, smoothing: float) -> Tensor:
+        assert logits.dtype == self.dtype and logits.is_contiguous()
+        (rows, tasks), width = _rows(logits), logits.shape[1]
+        losses, scratch = _floats(2, rows), _floats(torch.get_num_threads(), width)
+        targets = targets.long().contiguous()
+        self._run(arguments.Loss(rows, width, classes, smoothing, logits, targets, losses, scratch), tasks)
+        return losses

@@ -1,0 +1,132 @@
+"""Training kernels that treat each row on its own."""
+
+from math import log
+
+from lmkiln.jit.abi import LANES, SWIGLU, Vector
+from lmkiln.jit.maths import LOWEST, activate, clear, exp, row_statistics
+from lmkiln.jit.vector import (
+    first_lanes,
+    floats,
+    fma,
+    given,
+    inlined,
+    kernel,
+    lane_numbers,
+    largest,
+    load,
+    maximum,
+    store,
+    total,
+    where,
+)
+from lmkiln.nn.fused.arguments import Activation, Add, Loss, Norm
+
+
+@inlined
+def share(rows: int, task: int, tasks: int) -> range:
+    return range(rows * task // tasks, rows * (task + 1) // tasks)
+
+
+@inlined
+def dropout_factors(index: int, seed: int, dropout: float) -> Vector:
+    """0 or 1 / (1 - dropout), from a hash of each element's number: the backward pass needs no stored mask."""
+    bits = (lane_numbers() + index) * 0x9E3779B1 + seed
+    bits = (bits ^ (bits >> 16)) * 0x7FEB352D
+    bits = (bits ^ (bits >> 15)) * 0x846CA68B
+    return where((bits >> 8) < int(dropout * (1 << 24)), 0.0, 1 / (1 - dropout))
+
+
+@kernel
+def norm(op: Norm, task: int, tasks: int, thread: int) -> None:
+    width = op.width
+    if not given(op.gradient):
+        for row in share(op.rows, task, tasks):
+            x = op.x + row * width
+            mean, scale = row_statistics(x, width, op.centered, op.eps)
+            op.statistics[2 * row], op.statistics[2 * row + 1] = mean, scale
+            for index in range(0, width, LANES):
+                value = (load(x, index) - mean) * scale * load(op.weight, index)
+                store(op.output, row * width + index, value + load(op.bias, index) if given(op.bias) else value)
+        return
+    sums = op.weight_gradients + task * 2 * width
+    clear(sums, 2 * width)
+    for row in share(op.rows, task, tasks):
+        x, gradient = op.x + row * width, op.gradient + row * width
+        mean, scale = op.statistics[2 * row], op.statistics[2 * row + 1]
+        along, level = floats(0.0), floats(0.0)
+        for index in range(0, width, LANES):
+            unit, outer = (load(x, index) - mean) * scale, load(gradient, index)
+            store(sums, index, fma(outer, unit, load(sums, index)))
+            store(sums, width + index, outer + load(sums, width + index))
+            inner = outer * load(op.weight, index)
+            along = fma(inner, unit, along)
+            level += inner
+        # The norm undoes any change along its own output, and if centered any change of level.
+        along_mean = total(along) / width
+        level_mean = total(level) / width if op.centered else 0.0
+        for index in range(0, width, LANES):
+            unit = (load(x, index) - mean) * scale
+            inner = load(gradient, index) * load(op.weight, index)
+            store(op.x_gradient, row * width + index, (inner - level_mean - unit * along_mean) * scale)
+
+
+@kernel
+def activation(op: Activation, task: int, tasks: int, thread: int) -> None:
+    width, gated = op.width, op.kind == SWIGLU
+    stride = 2 * width if gated else width
+    for row in share(op.rows, task, tasks):
+        x = op.x + row * stride
+        for index in range(0, width, LANES):
+            value, slope = activate(op.kind, load(x, index))
+            factor = load(x, width + index) if gated else floats(1.0)
+            if given(op.gradient):
+                outer = load(op.gradient, row * width + index)
+                store(op.output, row * stride + index, outer * factor * slope)
+                if gated:
+                    store(op.output, row * stride + width + index, outer * value)
+            else:
+                store(op.output, row * width + index, value * factor)
+
+
+@kernel
+def add(op: Add, task: int, tasks: int, thread: int) -> None:
+    for row in share(op.rows, task, tasks):
+        for index in range(row * op.width, (row + 1) * op.width, LANES):
+            factors = dropout_factors(index, op.seed, op.dropout) if op.dropout else floats(1.0)
+            if given(op.gradient):
+                store(op.update, index, load(op.gradient, index) * factors)
+            else:
+                stream = load(op.stream, index) if given(op.stream) else floats(0.0)
+                store(op.output, index, fma(load(op.update, index), factors, stream))
+
+
+@kernel
+def loss(op: Loss, task: int, tasks: int, thread: int) -> None:
+    weights = op.scratch + thread * op.width
+    last = op.width - LANES
+    for row in share(op.rows, task, tasks):
+        logits, target = op.logits + row * op.width, op.targets[row]
+        if not 0 <= target < op.classes:
+            op.losses[row] = op.losses[op.rows + row] = 0.0
+            clear(logits, op.width)
+            continue
+        sums = load(logits, last)  # its padding is zero
+        peaks = where(first_lanes(op.classes - last), sums, LOWEST)
+        store(logits, last, maximum(peaks, -1e30))
+        for index in range(0, last, LANES):
+            values = load(logits, index)
+            peaks = maximum(peaks, values)
+            sums += values
+        peak, mean = largest(peaks), total(sums) / op.classes
+        sums = floats(0.0)
+        for index in range(0, op.width, LANES):
+            values = exp(load(logits, index) - peak)
+            store(weights, index, values)
+            sums += values
+        mass = total(sums)
+        plain = peak + log(mass) - logits[target]
+        op.losses[row] = plain + op.smoothing * (logits[target] - mean)
+        op.losses[op.rows + row] = plain
+        weights[target] -= (1 - op.smoothing) * mass
+        for index in range(0, op.width, LANES):
+            store(logits, index, fma(load(weights, index), 1 / mass, -op.smoothing / op.classes))

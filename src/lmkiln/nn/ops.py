@@ -1,0 +1,120 @@
+"""The model's arithmetic between its matrix products, in plain PyTorch.
+
+This is the definition. For training on a CPU, `using` swaps in a subclass with fused kernels.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lmkiln.nn.context import Context
+from lmkiln.spec import Spec
+
+IGNORED = -1  # a target that does not count
+
+
+class Ops:
+    vocabulary_multiple = 1  # what `logit_gradients` needs the number of columns to be a multiple of
+
+    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, centered: bool, eps: float) -> Tensor:
+        if centered:
+            return F.layer_norm(x, weight.shape, weight, bias, eps)
+        return F.rms_norm(x.to(weight.dtype), weight.shape, weight, eps).to(x.dtype)
+
+    def activate(self, x: Tensor, kind: str) -> Tensor:
+        if kind == "swiglu":
+            gate, value = x.chunk(2, dim=-1)
+            return F.silu(gate) * value
+        if kind == "relu2":
+            return F.relu(x).square()
+        return F.gelu(x, approximate="tanh" if kind == "gelu_tanh" else "none")
+
+    def add(self, stream: Tensor | None, update: Tensor, dropout: float) -> Tensor:
+        """`update` after dropout, added to `stream` if there is one."""
+        update = F.dropout(update, dropout) if dropout else update
+        return update if stream is None else stream + update
+
+    def attend(
+        self,
+        qkv: Tensor,
+        qk_gains: tuple[Tensor, Tensor] | None,
+        spec: Spec,
+        dropout: float,
+        layer: int,
+        context: Context,
+    ) -> Tensor:
+        """From joint queries, keys and values (batch, time, all heads) to the heads' outputs, side by side."""
+        parts = qkv.split(list(spec.qkv_widths), dim=-1)
+        query, key, value = (part.unflatten(-1, (-1, spec.head_size)).transpose(1, 2) for part in parts)
+        if qk_gains is not None:
+            query = Ops.norm(self, query, qk_gains[0], None, False, spec.norm_eps)
+            key = Ops.norm(self, key, qk_gains[1], None, False, spec.norm_eps)
+        if context.rotary is not None:
+            query, key = _rotate(query, context.rotary), _rotate(key, context.rotary)
+        if context.cache is not None:
+            key, value = context.cache.extend(layer, key, value)
+        unmasked = context.segments is None and context.cache is None
+        if context.trace is not None:
+            scores = query @ key.repeat_interleave(spec.heads // spec.kv_heads, dim=1).mT
+            scores = scores.masked_fill(~context.mask(key.shape[2]), -torch.inf)
+            context.trace.attention.append((scores.float() * spec.head_size**-0.5).softmax(-1))
+        mixed = F.scaled_dot_product_attention(
+            query,
+            key,
+            value,
+            attn_mask=None if unmasked else context.mask(key.shape[2]),
+            dropout_p=dropout,
+            is_causal=unmasked and context.causal,
+            enable_gqa=spec.kv_heads != spec.heads,
+        )
+        return mixed.transpose(1, 2).flatten(2)
+
+    def logit_gradients(self, logits: Tensor, targets: Tensor, classes: int, smoothing: float) -> Tensor:
+        """Return (2, rows): each row's loss with and without label smoothing, 0 where it is ignored.
+
+        The logits are overwritten with the gradient of the first. Columns from `classes` on are padding.
+        """
+        counts = (targets != IGNORED).float()
+        chosen = targets.clamp(min=0)[:, None]
+        logs = logits.log_softmax(-1, dtype=torch.float32)
+        plain = -logs.gather(1, chosen)[:, 0]
+        smoothed = torch.lerp(plain, -logs.mean(-1), smoothing) if smoothing else plain
+        gradients = logs.exp_().sub_(smoothing / classes)
+        gradients.scatter_add_(1, chosen, torch.full_like(plain, smoothing - 1)[:, None])
+        logits.copy_(gradients.mul_(counts[:, None]))
+        return torch.stack([smoothed, plain]) * counts
+
+
+def _rotate(x: Tensor, rotary: Tensor) -> Tensor:
+    """Turn each pair (x[i], x[i + head_size / 2]) by its position's angle."""
+    cos, sin = rotary[:, None].chunk(2, dim=-1)
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+
+
+PLAIN = Ops()
+_current = ContextVar("ops", default=PLAIN)
+
+
+def current() -> Ops:
+    return PLAIN if torch.compiler.is_compiling() else _current.get()
+
+
+@contextmanager
+def using(ops: Ops) -> Iterator[None]:
+    token = _current.set(ops)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def compute_dtype(x: Tensor) -> Any:
+    """The format that matrix products on `x` run in."""
+    device = x.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype

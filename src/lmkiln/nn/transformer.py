@@ -1,0 +1,150 @@
+"""The decoder that every preset runs on."""
+
+import zlib
+from collections.abc import Mapping
+from functools import partial
+from typing import Self, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lmkiln.errors import UserError
+from lmkiln.nn import ops
+from lmkiln.nn.context import Context, KeyValueStore, Trace
+from lmkiln.nn.layers import Layer, Norm, Sublayer
+from lmkiln.nn.loss import head_loss
+from lmkiln.nn.residuals import RESIDUALS
+from lmkiln.spec import Spec
+
+
+class Transformer(nn.Module):
+    """Its parameters are exactly `spec.tensors()`. `seed` fixes their first values."""
+
+    rotary: Tensor | None
+
+    def __init__(self, spec: Spec, seed: int | None = None) -> None:
+        super().__init__()
+        self.spec = spec
+        self.recompute = False  # activation checkpointing
+        self.embed = nn.Embedding.from_pretrained(torch.empty(spec.vocab_size, spec.width), freeze=False)
+        table = None
+        if spec.positions == "learned":
+            self.positions = nn.Embedding.from_pretrained(torch.empty(spec.context, spec.width), freeze=False)
+        else:
+            angles = spec.rotary_angles(spec.context)
+            table = torch.tensor(np.hstack([np.cos(angles), np.sin(angles)]), device="cpu")
+        self.register_buffer("rotary", table, persistent=False)
+        self.layers = nn.ModuleList(Layer(spec, index) for index in range(spec.layers))
+        self.residual = RESIDUALS[spec.residual](spec)
+        self.norm = Norm(spec)
+        if not spec.tied:
+            self.head = nn.Linear(spec.width, spec.output_vocab_size, bias=False)
+        if not self.embed.weight.is_meta:
+            self._initialize(int(torch.randint(1 << 31, ())) if seed is None else seed)
+
+    @classmethod
+    def from_weights(cls, spec: Spec, weights: Mapping[str, np.ndarray]) -> Self:
+        with torch.device("meta"):
+            model = cls(spec)
+        model.load_state_dict({name: torch.tensor(weights[name]) for name in spec.tensors()}, assign=True)
+        return model
+
+    @torch.no_grad()
+    def _initialize(self, seed: int) -> None:
+        """Each matrix has a generator of its own, so two architectures agree on those that they share."""
+        for name, shape in self.spec.tensors().items():
+            weight = self.get_parameter(name)
+            if len(shape) == 2:
+                generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+                weight.copy_(torch.randn(shape, generator=generator, device="cpu") * 0.02)
+            elif name.endswith(".bias"):
+                weight.zero_()
+
+    @property
+    def head_weight(self) -> Tensor:
+        return self.embed.weight if self.spec.tied else self.head.weight
+
+    def forward(
+        self,
+        tokens: Tensor | None = None,
+        *,
+        embeddings: Tensor | None = None,
+        positions: Tensor | None = None,
+        segments: Tensor | None = None,
+        cache: KeyValueStore | None = None,
+        trace: Trace | None = None,
+    ) -> Tensor:
+        """Logits (batch, time, output_vocab_size). The arguments are those of `hidden`."""
+        hidden = self.hidden(
+            tokens, embeddings=embeddings, positions=positions, segments=segments, cache=cache, trace=trace
+        )
+        return hidden @ self.head_weight.T
+
+    def loss(
+        self, tokens: Tensor, targets: Tensor, segments: Tensor | None = None, label_smoothing: float = 0.0
+    ) -> Tensor:
+        """The mean cross-entropy of the targets (batch, time) other than -1."""
+        hidden = self.hidden(tokens, segments=segments)
+        objective, _ = head_loss(hidden, self.head_weight, targets, label_smoothing)
+        return objective / (targets != ops.IGNORED).sum().clamp(min=1)
+
+    def hidden(
+        self,
+        tokens: Tensor | None = None,
+        *,
+        embeddings: Tensor | None = None,
+        positions: Tensor | None = None,
+        segments: Tensor | None = None,
+        cache: KeyValueStore | None = None,
+        trace: Trace | None = None,
+    ) -> Tensor:
+        """The states (batch, time, width) after the final norm.
+
+        Give `tokens` (batch, time), or their `embeddings` (batch, time, width).
+        `positions` (batch or 1, time) default to counting on from the `cache`, or from each segment's start.
+        `segments` (batch, time) numbers packed texts: a token attends only within its run of one number.
+        """
+        if (tokens is None) == (embeddings is None):
+            raise UserError("Give either tokens or embeddings.")
+        if segments is not None and cache is not None:
+            raise UserError("Packed segments cannot be read on top of a cache.")
+        x: Tensor = self.embed(tokens) if embeddings is None else embeddings
+        time = x.shape[1]
+        slots = torch.arange(time, device=x.device)[None] if cache is None else cache.slots(time)
+        context = Context(self.spec.causal, slots, None, segments, cache, trace)
+        if positions is None:
+            positions = slots if segments is None else slots - context.visible[0]
+        self._check_positions(positions)
+        if self.rotary is None:
+            x = x + self.positions(positions)
+        else:
+            context.rotary = self.rotary[positions]
+        dropout = self.spec.dropout if self.training else 0.0
+        if dropout:
+            x = ops.current().add(None, x, dropout)
+
+        sublayers = []
+        recompute = self.recompute and self.training
+        for layer in cast(list[Layer], self.layers):
+            attention = partial(layer.attention, context=context)
+            sublayers.append(Sublayer(layer.attention_norm, attention, dropout, recompute, trace and trace.hidden))
+            sublayers.append(Sublayer(layer.mlp_norm, layer.mlp, dropout, recompute, None))
+        x = self.residual(x, sublayers, trace)
+
+        if trace is not None:
+            trace.hidden.append(x)
+        if cache is not None:
+            cache.advance(time)
+        normed: Tensor = self.norm(x)
+        return normed
+
+    def _check_positions(self, positions: Tensor) -> None:
+        too_many = positions.shape[-1] > self.spec.context
+        # Reading values back would stall a GPU and split a compiled graph.
+        if (positions.is_cpu and not torch.compiler.is_compiling()) or too_many:
+            lowest, highest = (int(bound) for bound in positions.aminmax())
+            if lowest < 0 or highest >= self.spec.context:
+                raise UserError(
+                    f"Positions {lowest} to {highest} do not fit the model's context of {self.spec.context}."
+                )

@@ -1,0 +1,69 @@
+"""Random models for tests."""
+
+import numpy as np
+import torch
+from hypothesis import strategies as st
+
+from lmkiln.nn import Transformer
+from lmkiln.presets import make_spec
+from lmkiln.spec import Spec
+
+RESIDUALS = Spec.model_fields["residual"].annotation.__args__
+
+
+def tiny_spec(preset="kiln", **settings):
+    shape = {"vocab_size": 300, "context": 32, "layers": 3, "width": 64, "heads": 2}
+    return make_spec(preset, **shape | settings)
+
+
+def random_weights(spec, seed=0):
+    """Weights of a size at which every tensor visibly changes the logits."""
+    random = np.random.default_rng(seed)
+    weights = {}
+    for name, shape in spec.tensors().items():
+        noise = random.standard_normal(shape)
+        if len(shape) == 2:
+            noise *= shape[1] ** -0.5
+        else:
+            noise = 0.3 * noise + ("norm.weight" in name)
+        weights[name] = noise.astype(np.float32)
+    return weights
+
+
+def random_model(spec, seed=0):
+    return Transformer.from_weights(spec, random_weights(spec, seed)).eval()
+
+
+def random_tokens(spec, *shape, seed=0):
+    return torch.randint(spec.vocab_size, shape, generator=torch.Generator().manual_seed(seed))
+
+
+@st.composite
+def specs(draw, widths=st.integers(4, 150), head_sizes=st.integers(1, 40), **fixed):
+    """Any combination of options, at odd sizes."""
+
+    def pick(*choices):
+        return draw(st.sampled_from(choices))
+
+    kv_heads, vocab_size, norm = pick(1, 2, 3), draw(st.integers(2, 200)), pick("rms", "layer")
+    positions, tied, head_size = pick("rotary", "learned"), pick(True, False), draw(head_sizes)
+    settings = {
+        "vocab_size": vocab_size,
+        "output_vocab_size": vocab_size if tied else draw(st.integers(2, 200)),
+        "tied": tied,
+        "context": pick(70, 200),
+        "layers": draw(st.integers(1, 4)),
+        "width": draw(widths),
+        "heads": kv_heads * pick(1, 2, 3),
+        "kv_heads": kv_heads,
+        "head_size": head_size + (positions == "rotary" and head_size % 2),
+        "norm": norm,
+        "norm_bias": norm == "layer" and pick(True, False),
+        "positions": positions,
+        "mlp": pick("swiglu", "gelu", "gelu_tanh", "relu2"),
+        "mlp_width": draw(widths),
+        "residual": pick(*RESIDUALS),
+        "block_size": pick(1, 2, 3, 4),
+    }
+    flags = {name: pick(True, False) for name in ("qk_norm", "qkv_bias", "out_bias", "mlp_bias", "causal")}
+    return Spec(**settings | flags | fixed)
