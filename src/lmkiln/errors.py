@@ -1,6 +1,7 @@
 """The errors that a user can cause, and so can fix."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import Any, TypeVar
 
@@ -19,6 +20,20 @@ def unknown(what: str, name: object, choices: Iterable[str]) -> UserError:
     close = get_close_matches(str(name), choices, n=1)
     hint = f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(choices)}."
     return UserError(f"Unknown {what} {name!r}. {hint}")
+
+
+@contextmanager
+def reading(path: object, kind: str) -> Iterator[None]:
+    """Report a failure to parse a user's file as the file's fault. Parsers raise all manner of types."""
+    try:
+        yield
+    except UserError:
+        raise
+    except FileNotFoundError:
+        raise UserError(f"{path} does not exist.") from None
+    except Exception as error:
+        detail = f"{error} is missing" if isinstance(error, KeyError) else str(error).strip().split("\n")[0]
+        raise UserError(f"{path} cannot be read as {kind}: {detail[:300].rstrip('.')}.") from error
 
 
 def validated(kind: type[Settings], values: Mapping[str, Any], section: str) -> Settings:

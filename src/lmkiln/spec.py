@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from lmkiln.errors import validated
 
+IGNORED = -1  # a target that does not count in the loss
+
 Shape = tuple[int, ...]
 Size = Annotated[int, Field(ge=1, le=1 << 16)]
 VocabularySize = Annotated[int, Field(ge=1, le=1 << 22)]
@@ -32,6 +34,8 @@ class Spec(BaseModel):
     qk_norm: bool = False
     positions: Literal["rotary", "learned"] = "rotary"
     rotary_base: Annotated[float, Field(gt=1)] = 10_000.0
+    rotary_divisors: tuple[Annotated[float, Field(gt=0)], ...] = ()  # slow each frequency, for long contexts
+    rotary_gain: Annotated[float, Field(gt=0)] = 1.0
     mlp: Literal["swiglu", "gelu", "gelu_tanh", "relu2"] = "swiglu"
     mlp_width: Annotated[int, Field(ge=1, le=1 << 18)] = Field(default_factory=lambda given: _mlp_width(given))
     norm_bias: bool = False
@@ -56,6 +60,8 @@ class Spec(BaseModel):
             raise ValueError(f"heads {self.heads} is not a multiple of kv_heads {self.kv_heads}")
         if self.positions == "rotary" and self.head_size % 2:
             raise ValueError(f"rotary positions turn pairs of values, but head_size is {self.head_size}")
+        if len(self.rotary_divisors) not in (0, self.head_size // 2):
+            raise ValueError(f"rotary_divisors needs one value for each of {self.head_size // 2} frequencies")
         if self.tied and self.output_vocab_size != self.vocab_size:
             raise ValueError("a tied head needs output_vocab_size equal to vocab_size; set tied to false")
         if self.norm_bias and self.norm == "rms":
@@ -88,11 +94,13 @@ class Spec(BaseModel):
         """How many layer outputs the gated residual mixes at this sublayer: those of its group so far."""
         return sublayer // 2 % self.block_size if self.residual == "gated" else 0
 
-    def rotary_angles(self, count: int) -> np.ndarray:
-        """(count, head_size / 2) angles for the first positions, rounded as float32 models round them."""
+    def rotary_table(self) -> np.ndarray:
+        """(context, head_size): cosines, then sines. The angles are rounded as float32 models round them."""
         exponents = np.arange(0, self.head_size, 2, dtype=np.float32) / np.float32(self.head_size)
         periods = (self.rotary_base ** exponents.astype(np.float64)).astype(np.float32)
-        return np.outer(np.arange(count, dtype=np.float32), 1 / periods)
+        frequencies = 1 / periods / np.array(self.rotary_divisors or 1, np.float32)
+        angles = np.outer(np.arange(self.context, dtype=np.float32), frequencies)
+        return np.hstack([np.cos(angles), np.sin(angles)]) * np.float32(self.rotary_gain)
 
     def tensors(self) -> dict[str, Shape]:
         """The name and shape of every weight. Matrices are (outputs, inputs)."""

@@ -32,6 +32,8 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
                 os.fsync(file.fileno())
         partial.replace(path)
     finally:
+        if partial.is_dir():
+            shutil.rmtree(partial)
         partial.unlink(missing_ok=True)
 
 
@@ -104,6 +106,10 @@ def is_cached(path: Path) -> bool:
 def cached_size(path: Path) -> int:
     """The length of a cached file's content."""
     return path.stat().st_size - _CHECKSUM_BYTES
+
+
+def read_cached(path: Path) -> bytes:
+    return path.read_bytes()[:-_CHECKSUM_BYTES]
 
 
 def _evict(folder: Path) -> None:

@@ -34,7 +34,7 @@ def assert_same_gradients(actual, expected, tolerance):
 def test_any_architecture_gets_the_plain_loss_and_gradients(spec, time, packed):
     model, tokens = random_model(spec), random_tokens(spec, 3, time)
     targets = random_tokens(spec, 3, time, seed=1) % spec.output_vocab_size
-    targets[1, ::3] = ops.IGNORED
+    targets[1, ::3] = -1
     segments = (tokens % 13 == 0).cumsum(-1) if packed else None
     expected = loss_and_gradients(model, ops.PLAIN, tokens, targets, segments)
     actual = loss_and_gradients(model, FusedOps(torch.float32), tokens, targets, segments)
@@ -61,9 +61,8 @@ def test_a_thread_pool_gives_the_same_bits_as_openmp(monkeypatch):
 
 
 def test_dropout_keeps_the_right_share_and_the_same_mask_going_backward():
-    torch.manual_seed(0)
-    update = torch.ones(500, 64, requires_grad=True)
-    first, second = (FusedOps(torch.float32).add(None, update, 0.25) for _ in range(2))
+    update, fused = torch.ones(500, 64, requires_grad=True), FusedOps(torch.float32)
+    first, second = (fused.add(None, update, 0.25) for _ in range(2))
     first.sum().backward()
     assert first.unique().tolist() == pytest.approx([0, 4 / 3])
     assert (first == 0).float().mean().item() == pytest.approx(0.25, abs=0.01)
@@ -76,7 +75,6 @@ def test_attention_dropout_has_the_gradient_of_its_own_forward_pass():
     context = Context(True, torch.arange(40)[None], None, None, None, None)
 
     def attend(qkv, dropout=0.3):
-        torch.manual_seed(1)
         return FusedOps(torch.float32).attend(qkv, None, spec, dropout, 0, context)
 
     torch.manual_seed(0)

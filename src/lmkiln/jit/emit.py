@@ -15,8 +15,8 @@ TARGET = current_target()
 FLOAT = ir.FloatType()
 INT8, INT16, INT32, INT64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 ADDRESS = INT8.as_pointer()
-STORED = {"f32": FLOAT, "f16": INT16, "bf16": INT16, "i8": INT8, "i32": INT32, "i64": INT64}
-BYTES = {"f32": 4, "f16": 2, "bf16": 2, "i8": 1, "i32": 4, "i64": 8}
+STORED = {"f32": FLOAT, "f16": INT16, "bf16": INT16, "i8": INT8, "i16": INT16, "i32": INT32, "i64": INT64}
+BYTES = {"f32": 4, "f16": 2, "bf16": 2, "i8": 1, "i16": 2, "i32": 4, "i64": 8}
 _LARGEST_HALF = 65504.0
 
 
@@ -86,7 +86,7 @@ def prefetch(builder: Builder, address: Value, level: int = 1) -> None:
 def widen(builder: Builder, stored: Value, kind: str) -> Value:
     """A stored number or vector as the float32 or int32 that kernels compute with."""
     floats, words = like(stored, FLOAT), like(stored, INT32)
-    if kind == "i8":
+    if kind in ("i8", "i16"):
         return builder.sext(stored, words)
     if kind == "bf16":
         return builder.bitcast(builder.shl(builder.zext(stored, words), constant(words, 16)), floats)
@@ -103,8 +103,8 @@ def widen(builder: Builder, stored: Value, kind: str) -> Value:
 def narrow(builder: Builder, value: Value, kind: str) -> Value:
     """The inverse of `widen`. Floats round to nearest; float16 saturates instead of overflowing."""
     floats, words, halves = like(value, FLOAT), like(value, INT32), like(value, INT16)
-    if kind == "i8":
-        return builder.trunc(value, like(value, INT8))
+    if kind in ("i8", "i16"):
+        return builder.trunc(value, like(value, STORED[kind]))
     if kind == "bf16":
         bits = _round_off(builder, builder.bitcast(value, words), 16)
         return builder.trunc(bits, halves)

@@ -36,6 +36,7 @@ class Library:
         self._path = storage.cache_folder("kernels") / f"{name}.o"
         self._target = target
         self._engine: llvm.ExecutionEngine | None = None
+        self._addresses: dict[str, int] = {}
         self._lock = threading.Lock()
         self._build: subprocess.Popen[bytes] | None = None
         if not storage.is_cached(self._path):
@@ -55,10 +56,11 @@ class Library:
         return self._build is None or self._build.poll() is not None
 
     def address(self, name: str) -> int:
-        with self._lock:
-            if self._engine is None:
-                self._engine = self._load()
-            return int(self._engine.get_function_address(f"lmkiln_{name}"))
+        if name not in self._addresses:
+            with self._lock:
+                self._engine = self._engine or self._load()
+                self._addresses[name] = self._engine.get_function_address(f"lmkiln_{name}")
+        return self._addresses[name]
 
     def kernel(self, name: str) -> Callable[[int | bytes], int]:
         """A kernel, called with its encoded arguments or their address. It releases the GIL."""
@@ -70,8 +72,7 @@ class Library:
             if self._build.returncode:
                 raise OSError(f"Compiling the CPU kernels failed:\n{messages.decode(errors='replace')}")
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), self._target.machine())
-        code = self._path.read_bytes()[: storage.cached_size(self._path)]
-        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.add_object_file(llvm.ObjectFileRef.from_data(storage.read_cached(self._path)))
         engine.finalize_object()
         return engine
 

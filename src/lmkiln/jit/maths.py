@@ -8,8 +8,10 @@ from lmkiln.jit.vector import (
     floats,
     fma,
     from_bits,
+    given,
     inlined,
     inverse_root,
+    kernel,
     load,
     maximum,
     minimum,
@@ -67,7 +69,7 @@ def dot(first: Real, second: Real, count: int) -> float:
     sums = floats(0.0)
     for index in range(0, count, LANES):
         sums = fma(load(first, index), load(second, index), sums)
-    return float(total(sums))
+    return total(sums)
 
 
 @inlined
@@ -84,6 +86,36 @@ def row_statistics(row: F32, width: int, centered: int, eps: float) -> tuple[flo
         deviation = where(first_lanes(width - index), load(row, index) - mean, 0.0)
         squares = fma(deviation, deviation, squares)
     return mean, inverse_root(total(squares) / width + eps)
+
+
+@inlined
+def turn(head: F32, rotary: F32, size: int, direction: float) -> None:
+    """Turn each pair (head[i], head[i + size / 2]) by the angles whose cosines and sines `rotary` holds."""
+    half = size >> 1
+    for index in range(0, half, LANES):
+        cos, sin = load(rotary, index), load(rotary, half + index) * direction
+        first, second = load(head, index), load(head, half + index)
+        store(head, index, first * cos - second * sin)
+        store(head, half + index, fma(second, cos, first * sin))
+
+
+@kernel
+def prepare_head(
+    target: F32, source: Real, sizes: tuple[int, int], gain: F32, eps: float, rotary: F32, scale: float
+) -> None:
+    """A query or key as the scores use it: normed, scaled and turned. `sizes` is with and without padding."""
+    size, true_size = sizes
+    factor = scale * inverse_root(dot(source, source, size) / true_size + eps) if given(gain) else scale
+    for index in range(0, size, LANES):
+        value = load(source, index) * factor
+        store(target, index, value * load(gain, index) if given(gain) else value)
+    if given(rotary):
+        turn(target, rotary, size, 1.0)
+
+
+@inlined
+def share(count: int, part: int, parts: int) -> range:
+    return range(count * part // parts, count * (part + 1) // parts)
 
 
 @inlined

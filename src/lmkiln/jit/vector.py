@@ -134,6 +134,11 @@ def given(typing: Any, pointer: Any) -> Any:
     )
 
 
+@intrinsic
+def item_size(typing: Any, pointer: Any) -> Any:
+    return types.int64(pointer), lambda *_: INT64(BYTES[pointer.kind])
+
+
 def decoder(arguments: Any, real: str = "f32") -> Callable[[Any], Any]:
     """The inverse of `abi.encode`: an intrinsic from an address to a NamedTuple of this class."""
     scalars = {int: types.int64, float: types.float64}

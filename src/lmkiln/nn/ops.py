@@ -13,13 +13,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lmkiln.nn.context import Context
-from lmkiln.spec import Spec
+from lmkiln.spec import IGNORED, Spec
 
-IGNORED = -1  # a target that does not count
 
 
 class Ops:
     vocabulary_multiple = 1  # what `logit_gradients` needs the number of columns to be a multiple of
+
+    def seed_dropout(self, seed: int, first_sequence: int) -> None:
+        """Fix the next pass's dropout, for the rows of a batch from this one on. Here torch's generator does."""
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, centered: bool, eps: float) -> Tensor:
         if centered:

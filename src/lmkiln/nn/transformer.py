@@ -15,7 +15,7 @@ from lmkiln.nn.context import Context, KeyValueStore, Trace
 from lmkiln.nn.layers import Layer, Norm, Sublayer
 from lmkiln.nn.loss import head_loss
 from lmkiln.nn.residuals import RESIDUALS
-from lmkiln.spec import Spec
+from lmkiln.spec import IGNORED, Spec
 
 
 class Transformer(nn.Module):
@@ -32,8 +32,7 @@ class Transformer(nn.Module):
         if spec.positions == "learned":
             self.positions = nn.Embedding.from_pretrained(torch.empty(spec.context, spec.width), freeze=False)
         else:
-            angles = spec.rotary_angles(spec.context)
-            table = torch.tensor(np.hstack([np.cos(angles), np.sin(angles)]), device="cpu")
+            table = torch.from_numpy(spec.rotary_table())
         self.register_buffer("rotary", table, persistent=False)
         self.layers = nn.ModuleList(Layer(spec, index) for index in range(spec.layers))
         self.residual = RESIDUALS[spec.residual](spec)
@@ -87,7 +86,7 @@ class Transformer(nn.Module):
         """The mean cross-entropy of the targets (batch, time) other than -1."""
         hidden = self.hidden(tokens, segments=segments)
         objective, _ = head_loss(hidden, self.head_weight, targets, label_smoothing)
-        return objective / (targets != ops.IGNORED).sum().clamp(min=1)
+        return objective / (targets != IGNORED).sum().clamp(min=1)
 
     def hidden(
         self,

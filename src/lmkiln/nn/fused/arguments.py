@@ -10,6 +10,7 @@ from typing import NamedTuple
 from lmkiln.jit.abi import F32, I32, I64, Real
 
 QUERY_BLOCK = 32
+DROPOUT_STRIDE = 0x9E3779B1  # between the hash inputs of neighbouring elements
 
 
 class Norm(NamedTuple):

@@ -7,13 +7,12 @@ The backward pass computes them again from the saved log of each query's sum.
 from math import log
 
 from lmkiln.jit.abi import F32, LANES, Real
-from lmkiln.jit.maths import LOWEST, clear, copy, dot, exp
+from lmkiln.jit.maths import LOWEST, clear, copy, dot, exp, prepare_head, turn
 from lmkiln.jit.matmul import matmul
 from lmkiln.jit.vector import (
     floats,
     fma,
     given,
-    inlined,
     inverse_root,
     kernel,
     load,
@@ -28,28 +27,13 @@ from lmkiln.nn.fused.arguments import Attention
 from lmkiln.nn.fused.row_kernels import dropout_factors
 
 
-@inlined
-def _turn(row: F32, rotary: F32, size: int, direction: float) -> None:
-    half = size >> 1
-    for index in range(0, half, LANES):
-        cos, sin = load(rotary, index), load(rotary, half + index) * direction
-        first, second = load(row, index), load(row, half + index)
-        store(row, index, first * cos - second * sin)
-        store(row, half + index, fma(second, cos, first * sin))
-
-
 @kernel
 def _prepare(op: Attention, target: F32, raw: Real, gain: F32, rotary: F32, rows: int, scale: float) -> None:
     """Queries or keys of one head, as the scores use them: normed, turned and scaled."""
     size, stride = op.head_size, (op.heads + 2 * op.kv_heads) * op.head_size
     for row in range(rows):
-        source, result = raw + row * stride, target + row * size
-        factor = scale * inverse_root(dot(source, source, size) / size + op.eps) if given(gain) else scale
-        for index in range(0, size, LANES):
-            value = load(source, index) * factor
-            store(result, index, value * load(gain, index) if given(gain) else value)
-        if given(op.rotary):
-            _turn(result, rotary + row * size, size, 1.0)
+        angles = rotary + row * size if given(op.rotary) else op.rotary
+        prepare_head(target + row * size, raw + row * stride, (size, size), gain, op.eps, angles, scale)
 
 
 @kernel
@@ -62,7 +46,7 @@ def _unprepare(
     for row in range(rows):
         source, gradient = raw + row * stride, outer + row * size
         if given(op.rotary):
-            _turn(gradient, rotary + row * size, size, -1.0)
+            turn(gradient, rotary + row * size, size, -1.0)
         factor, along = 1.0, floats(0.0)
         if given(gain):
             factor = inverse_root(dot(source, source, size) / size + op.eps)

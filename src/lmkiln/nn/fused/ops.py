@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import xxhash
 from torch import Tensor
 
 from lmkiln.jit.abi import ACTIVATIONS, LANES, round_up
@@ -12,6 +13,7 @@ from lmkiln.jit.library import library
 from lmkiln.nn.context import Context
 from lmkiln.nn.fused import arguments, team
 from lmkiln.nn.ops import Ops
+from lmkiln.nn.transformer import Transformer
 from lmkiln.spec import Spec
 
 Backward = Callable[..., tuple[Tensor | None, ...]]
@@ -45,8 +47,13 @@ def _rows(x: Tensor) -> tuple[int, int]:
     return rows, max(1, min(64, rows // _ROWS_PER_TASK))
 
 
-def _dropout_seed(dropout: float) -> int:
-    return int(torch.randint(1 << 31, ())) if dropout else 0
+def _fuses_attention(spec: Spec) -> bool:
+    return spec.head_size % (2 * LANES if spec.positions == "rotary" else LANES) == 0
+
+
+def fully_fused(model: Transformer) -> bool:
+    """Whether all of the model's dropout happens in these kernels."""
+    return model.spec.width % LANES == 0 and _fuses_attention(model.spec)
 
 
 def _floats(*shape: int) -> Tensor:
@@ -61,6 +68,15 @@ class FusedOps(Ops):
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
         self.library = library("lmkiln.nn.fused.kernels", "bf16" if dtype == torch.bfloat16 else "f32")
+        self.seed_dropout(0, 0)
+
+    def seed_dropout(self, seed: int, first_sequence: int) -> None:
+        self._seed, self._first_sequence, self._additions = seed, first_sequence, 0
+
+    def _mask_seed(self, site: int, sequence_size: int) -> int:
+        """Skips the sequences before ours, so that a batch gets the same masks however it is shared out."""
+        start = xxhash.xxh3_64_intdigest(str(site).encode(), self._seed)
+        return (start + self._first_sequence * sequence_size * arguments.DROPOUT_STRIDE) % (1 << 32)
 
     def _run(self, op: tuple[Any, ...], tasks: int) -> None:
         team.run(self.library, op, tasks)
@@ -107,7 +123,9 @@ class FusedOps(Ops):
         if update.shape[-1] % LANES or (stream is not None and stream.shape != update.shape):
             return super().add(stream, update, dropout)
         rows, tasks = _rows(update)
-        settings, streamed = (rows, update.shape[-1], dropout, _dropout_seed(dropout)), stream is not None
+        self._additions += 1
+        seed = self._mask_seed(-self._additions, update.numel() // len(update))
+        settings, streamed = (rows, update.shape[-1], dropout, seed), stream is not None
 
         def forward(stream: Tensor | None, update: Tensor) -> Any:
             output = _floats(*update.shape)
@@ -131,13 +149,13 @@ class FusedOps(Ops):
         context: Context,
     ) -> Tensor:
         size, rotary = spec.head_size, context.rotary
-        if size % (LANES if rotary is None else 2 * LANES) or context.cache or context.trace:
+        if not _fuses_attention(spec) or context.cache or context.trace:
             return super().attend(qkv, qk_gains, spec, dropout, layer, context)
         batch, time, _ = qkv.shape
         tasks, padded = batch * spec.kv_heads, round_up(time, arguments.QUERY_BLOCK)
         visible = context.visible
         first, end = visible if padded == time else F.pad(visible, (0, padded - time), mode="replicate")
-        settings = (time, spec.heads, spec.kv_heads, size, spec.norm_eps, dropout, _dropout_seed(dropout))
+        settings = (time, spec.heads, spec.kv_heads, size, spec.norm_eps, dropout, self._mask_seed(layer, spec.heads * padded * time))
         rotary_stride = 0 if rotary is None or len(rotary) == 1 else time * size
         geometry = (rotary, rotary_stride, first, end, 0 if len(first) == 1 else padded)
 

@@ -3,7 +3,7 @@
 from math import log
 
 from lmkiln.jit.abi import LANES, SWIGLU, Vector
-from lmkiln.jit.maths import LOWEST, activate, clear, exp, row_statistics
+from lmkiln.jit.maths import LOWEST, activate, clear, exp, row_statistics, share
 from lmkiln.jit.vector import (
     first_lanes,
     floats,
@@ -19,18 +19,13 @@ from lmkiln.jit.vector import (
     total,
     where,
 )
-from lmkiln.nn.fused.arguments import Activation, Add, Loss, Norm
-
-
-@inlined
-def share(rows: int, task: int, tasks: int) -> range:
-    return range(rows * task // tasks, rows * (task + 1) // tasks)
+from lmkiln.nn.fused.arguments import DROPOUT_STRIDE, Activation, Add, Loss, Norm
 
 
 @inlined
 def dropout_factors(index: int, seed: int, dropout: float) -> Vector:
     """0 or 1 / (1 - dropout), from a hash of each element's number: the backward pass needs no stored mask."""
-    bits = (lane_numbers() + index) * 0x9E3779B1 + seed
+    bits = (lane_numbers() + index) * DROPOUT_STRIDE + seed
     bits = (bits ^ (bits >> 16)) * 0x7FEB352D
     bits = (bits ^ (bits >> 15)) * 0x846CA68B
     return where((bits >> 8) < int(dropout * (1 << 24)), 0.0, 1 / (1 - dropout))

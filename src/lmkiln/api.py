@@ -1,0 +1,86 @@
+"""The functions of the public interface. Each imports only what it needs."""
+
+import time as clock
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from lmkiln import checkpoint
+from lmkiln.data.files import Paths
+from lmkiln.errors import unknown
+from lmkiln.formats import open_checkpoint, open_tokenizer
+from lmkiln.model import Model
+from lmkiln.progress import notices
+from lmkiln.runtime import Runtime
+
+Name = str | PathLike[str]
+
+
+def load(
+    model: Name,
+    *,
+    precision: str | None = None,
+    device: str = "auto",
+    threads: int | None = None,
+    backend: str | None = None,
+    prefix_cache: bool = True,
+) -> Model:
+    """Open a folder that `train` wrote, a Hugging Face folder or hub id, or a .gguf file.
+
+    precision: int8 (the default on a CPU), int4, bf16, or f32, which is exact.
+    threads: all the cores allowed, by default.
+    backend: "torch" runs a model through PyTorch on a CPU too.
+    prefix_cache: whether a prompt that starts like an earlier one skips what they share.
+    """
+    opened = open_checkpoint(model)
+    loaded = Model(opened, Runtime.choose(opened.spec, precision, device, threads, backend), prefix_cache)
+    loaded.scheduler  # noqa: B018  # packs the weights now, and not in the first call
+    return loaded
+
+
+def train(data: Paths, out: Name, *, config: Name | None = None, quiet: bool = False, **options: Any) -> Model:
+    """Train a model on files, folders or globs, save it in the folder `out`, and return it.
+
+    time: the budget for the whole call, as seconds or a text such as "45s" or "10m"; 60 s by default.
+    steps: a number of steps instead, for a run that repeats exactly.
+    val: files to validate on; otherwise some of the data is held out.
+    seed, resume, preset, size, tokenizer, column, encoding, device, threads: as on the command line.
+    model, train: dictionaries of settings, such as model={"layers": 6}, train={"lr": 0.01}.
+    config: a TOML file of any of these.
+    """
+    started = clock.monotonic()
+    from lmkiln.training.options import Options
+
+    chosen = Options.gather(config, data=data, out=out, **options)
+    from lmkiln.training import run
+
+    with notices(not quiet):
+        run.train(chosen, started)
+    opened = open_checkpoint(chosen.out)
+    return Model(opened, Runtime.choose(opened.spec, None, "auto", chosen.threads))
+
+
+def import_model(file: Name, out: Name, *, preset: str, tokenizer: Name, model: Mapping[str, Any] | None = None) -> None:
+    """Turn a state dict in one of the presets' own layouts into a model folder."""
+    from lmkiln.formats.torch_files import read_state_dict
+    from lmkiln.training.settings import normalise_keys
+
+    checkpoint.refuse_occupied(Path(out))
+    settings = normalise_keys(model, "model")
+    checkpoint.write_folder(Path(out), read_state_dict(Path(file), preset, open_tokenizer(tokenizer), settings))
+
+
+def export(model: Name | Model, out: Name, *, format: str, precision: str | None = None) -> None:
+    """Write a Hugging Face folder (format "hf") or a GGUF file ("gguf") that stock runtimes load."""
+    if format not in ("hf", "gguf"):
+        raise unknown("format", format, ("hf", "gguf"))
+    opened = model.checkpoint if isinstance(model, Model) else open_checkpoint(model)
+    if format == "hf":
+        from lmkiln.formats.huggingface_writer import write_huggingface
+
+        write_huggingface(opened, Path(out), precision or "f32")
+    else:
+        from lmkiln.formats.gguf_writer import write_gguf
+
+        write_gguf(opened, Path(out), precision or "f32")

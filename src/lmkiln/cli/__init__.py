@@ -1,0 +1,43 @@
+"""The `lmkiln` command: a thin layer over the Python interface."""
+
+import io
+import os
+import sys
+import time
+
+STARTED = time.monotonic()  # a time budget covers the imports too
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Results go to stdout and notices to stderr. A user's mistake exits with 2 and one message."""
+    from cyclopts import CycloptsError
+
+    from lmkiln.cli.app import app
+    from lmkiln.progress import notices
+
+    # A pipe carries UTF-8 whatever the locale; a terminal shows what it can.
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="replace")
+    try:
+        with notices(os.environ.get("RANK", "0") == "0"):
+            app(arguments, exit_on_error=False, print_error=False, result_action="return_none")
+        sys.stdout.flush()
+    except KeyboardInterrupt as interruption:
+        _leave(130, str(interruption) or "Interrupted.")
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (CycloptsError, OSError) as error:
+        _leave(2, f"Error: {error}")
+    except ValueError as error:
+        from lmkiln.errors import UserError
+
+        if not isinstance(error, UserError):
+            raise
+        _leave(2, f"Error: {error}")
+
+
+def _leave(status: int, message: str) -> None:
+    print(message, file=sys.stderr)
+    sys.exit(status)

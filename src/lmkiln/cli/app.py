@@ -1,0 +1,28 @@
+"""The list of commands."""
+
+from cyclopts import App, Parameter
+
+import lmkiln
+from lmkiln.cli import converting, running, training
+
+app = App(
+    name="lmkiln",
+    version=lmkiln.__version__,
+    help_format="markdown",
+    default_parameter=Parameter(negative=()),
+    suppress_keyboard_interrupt=False,
+    help="""Train, compare and run small language models.
+
+    ```
+    lmkiln train book.txt --out my-model --time 60s
+    lmkiln generate my-model "Once upon a time"
+    lmkiln generate openai-community/gpt2 "The capital of France is"
+    ```
+    """,
+)
+app.register_install_completion_command()
+app.command(training.train)
+app.command(running.generate)
+app.command(running.evaluate, name="eval")
+app.command(converting.import_model, name="import")
+app.command(converting.export)

@@ -1,0 +1,120 @@
+"""The commands that run a model."""
+
+import sys
+from typing import Annotated
+
+from cyclopts import Parameter
+
+import lmkiln
+from lmkiln.cli.common import Column, Device, Encoding, Json, ModelName, Precision, Threads, print_json
+
+Text = Annotated[str, Parameter(allow_leading_hyphen=True)]
+
+
+def generate(
+    model: ModelName,
+    prompt: Text = "",
+    /,
+    *,
+    max_tokens: int | None = None,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float | None = None,
+    stop: Annotated[list[str] | None, Parameter(allow_leading_hyphen=True, json_list=False)] = None,
+    seed: int | None = None,
+    ignore_eos: bool = False,
+    markers: bool = False,
+    precision: Precision = None,
+    device: Device = "auto",
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Continue a prompt. Sampling settings default to the model's own.
+
+    ```
+    lmkiln generate my-model "ROMEO:" --max-tokens 100 --seed 1
+    ```
+
+    Parameters
+    ----------
+    prompt
+        The text to continue, or - to read it from stdin.
+    max_tokens
+        The most new tokens. 256 by default.
+    temperature
+        0 always takes the likeliest token.
+    top_k
+        Choose among this many likeliest tokens. 0 for all.
+    top_p
+        Choose among the likeliest tokens that together have this probability.
+    min_p
+        Leave out tokens less likely than this share of the likeliest one.
+    repetition_penalty
+        Above 1, makes tokens that have occurred less likely.
+    stop
+        End before this text. Can be given several times.
+    seed
+        Makes the result repeatable.
+    ignore_eos
+        Go on past the model's end marker.
+    markers
+        Read markers that are spelt in the prompt as markers, not as text.
+    """
+    if prompt == "-":
+        prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+    stream = lmkiln.load(model, precision=precision, device=device, threads=threads).stream(
+        prompt,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        stop=stop,
+        seed=seed,
+        ignore_eos=ignore_eos,
+        markers=markers,
+    )
+    if as_json:
+        result = stream.result()
+        fields = ("text", "tokens", "finish_reason", "prompt_tokens", "prompt_tokens_cut")
+        print_json({name: getattr(result, name) for name in fields})
+        return
+    if sys.stdout.isatty():
+        print(prompt, end="", file=sys.stderr, flush=True)
+    for piece in stream:
+        print(piece, end="", flush=True)
+    print()
+
+
+def evaluate(
+    model: ModelName,
+    /,
+    *data: Annotated[str, Parameter(required=True)],
+    column: Column = None,
+    encoding: Encoding = None,
+    precision: Annotated[Precision, Parameter(help="f32 is the standard measure.")] = "f32",
+    device: Device = "auto",
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Measure a model on text, in bits per byte. Lower is better, and any two models can be compared.
+
+    ```
+    lmkiln eval my-model held-out.txt
+    ```
+
+    Parameters
+    ----------
+    data
+        Files, folders or globs, as for train.
+    """
+    loaded = lmkiln.load(model, precision=precision, device=device, threads=threads)
+    scores = loaded.evaluate(data, column=column, encoding=encoding)
+    if as_json:
+        print_json(scores)
+        return
+    for name, value in scores.items():
+        print(f"{name.replace('_', ' '):16}{value:,}" if isinstance(value, int) else f"{name.replace('_', ' '):16}{value:.4f}")

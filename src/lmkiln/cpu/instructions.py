@@ -1,0 +1,131 @@
+"""The instructions that kernels run, and the memory layouts that they share with Python.
+
+Activations are float32 rows, padded with zeros to a whole GROUP. Every instruction has `rows`, which points
+to a count that is set at each step: either all tokens, or only the first ones, whose outputs are wanted.
+"""
+
+from typing import NamedTuple
+
+from lmkiln.jit.abi import F32, I64, Bytes, Real
+
+# Weights are stored in panels of PANEL output columns. Quantised ones go by groups of GROUP inputs:
+# PANEL bfloat16 scales, then for each 4 inputs a run of (PANEL, 4) bytes. In int4 a run is half as long,
+# with the second half of the columns in the high nibbles, and a nibble is an index into LEVELS.
+PANEL = 32
+GROUP = 64
+FLOAT_BITS = 0  # in place of 8 or 4: a panel is (inputs, PANEL) Real values
+LEVELS = (-127, -97, -77, -60, -45, -32, -19, -7, 4, 16, 28, 41, 55, 71, 89, 112)  # spaced for a bell curve
+INPUT_GROUP_BYTES = GROUP + 8  # a group of activations: int8 values, a float32 scale, an int32 starting sum
+
+# A cache is a run of blocks of BLOCK tokens. For each layer and key head, a block holds
+# keys (head_size, BLOCK), then values (BLOCK, head_size).
+BLOCK = 64
+QUERY_TILE = 24  # queries that share one pass over the cache
+
+# The columns of the table that describes a step's rows. A row sees the cache slots FIRST to END, and
+# stores its own key at FIRST + POSITION. A TOKEN below 0 means that its embedding is already in place.
+TOKEN, POSITION, CACHE, FIRST, END = range(5)
+ROW_FIELDS = 5
+
+# The int64 words that a team shares; those that different threads write are 128 bytes apart.
+DONE = 0
+LIMIT, PROGRAM, BASE, CLAIM_SIZE, THREADS, YIELD, LENGTH, STOP = range(16, 24)
+LANES_AT, LANE_WORDS = 32, 16
+SLOTS = 4  # each thread's share of an instruction can be claimed in this many parts
+
+INSTRUCTION_BYTES = 256  # its number in KINDS, then its fields
+
+
+def group_bytes(bits: int) -> int:
+    return PANEL * (2 + GROUP * bits // 8)
+
+
+class Embed(NamedTuple):
+    rows: I64
+    table: I64
+    tokens: Real
+    positions: Real
+    out: F32
+    stride: int
+
+
+class Norm(NamedTuple):
+    rows: I64
+    source: F32
+    stride: int
+    width: int
+    gain: F32
+    shift: F32
+    centered: int
+    eps: float
+    out: F32
+
+
+class Linear(NamedTuple):
+    """out = onto + activation(norm(source) @ weights + bias). The fields up to `eps` are those of Norm."""
+
+    rows: I64
+    source: F32
+    stride: int
+    width: int
+    gain: F32  # None for no norm
+    shift: F32
+    centered: int
+    eps: float
+    weights: Bytes
+    bits: int
+    panels: int
+    panel_bytes: int
+    bias: F32
+    activation: int  # for SwiGLU a panel holds PANEL / 2 gates, then their values
+    onto: F32
+    out: F32
+    out_stride: int
+    scratch: F32  # for each thread: a row, a tile of results, then the inputs as the tiles read them
+    scratch_stride: int
+
+
+class Attention(NamedTuple):
+    rows: I64
+    stores: int  # put the rows' keys and values into their caches
+    attends: int  # both at once is right only if no two rows share a cache
+    table: I64
+    qkv: F32
+    qkv_stride: int
+    heads: int
+    kv_heads: int
+    head_size: int  # with padding
+    true_head_size: int
+    q_gain: F32
+    k_gain: F32
+    eps: float
+    rotary: F32
+    layer_offset: int  # within a block of the cache, in values
+    block_stride: int
+    out: F32
+    out_stride: int
+    scratch: F32  # for each thread: queries, their results, their sums, their scores
+    scratch_stride: int
+
+
+class Mix(NamedTuple):
+    """out = base_scale * base + mix_scale * (the sources, weighted by a softmax of probe . source)."""
+
+    rows: I64
+    sources: I64  # addresses
+    count: int
+    stride: int
+    width: int
+    probe: F32
+    probe_stride: int  # 0 if all rows share one
+    probe_scale: float
+    eps: float  # above 0, each source is scored after an RMS norm
+    base: F32
+    base_scale: float
+    mix_scale: float
+    out: F32
+    scratch: F32
+    scratch_stride: int
+
+
+KINDS = (Embed, Norm, Linear, Attention, Mix)

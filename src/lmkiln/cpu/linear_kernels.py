@@ -1,0 +1,134 @@
+"""A linear layer in one pass: norm, quantise, multiply, then bias, activation and residual."""
+
+from lmkiln.cpu.instructions import FLOAT_BITS, GROUP, INPUT_GROUP_BYTES, PANEL, Linear
+from lmkiln.cpu.row_kernels import normalise
+from lmkiln.cpu.tile_kernels import TILE_ROWS, quantised_tile
+from lmkiln.jit.abi import F32, IDENTITY, LANES, SWIGLU, Bytes, Real, Vector
+from lmkiln.jit.emit import TARGET
+from lmkiln.jit.maths import ROUNDER, activate, copy
+from lmkiln.jit.matmul import matmul
+from lmkiln.jit.vector import (
+    absolute,
+    bits_of,
+    floats,
+    fma,
+    given,
+    inlined,
+    ints,
+    kernel,
+    lane_numbers,
+    largest,
+    load,
+    maximum,
+    store,
+    swap_lanes,
+    total,
+    view,
+    where,
+)
+
+_WEIGHT_OFFSET = TARGET.weight_offset
+_MIN_SHARE_ROWS = 36  # fewer would leave a thread waiting for memory
+_PREFETCH_BYTES = 4096
+
+
+@inlined
+def _signs(distance: int) -> Vector:
+    return where((lane_numbers() & distance) > 0, -1.0, 1.0)
+
+
+@inlined
+def _hadamard(vector: Vector) -> Vector:
+    vector = fma(vector, _signs(1), swap_lanes(vector, 1))
+    vector = fma(vector, _signs(2), swap_lanes(vector, 2))
+    vector = fma(vector, _signs(4), swap_lanes(vector, 4))
+    return fma(vector, _signs(8), swap_lanes(vector, 8))
+
+
+@kernel
+def _quantise(target: Bytes, row: F32, groups: int) -> None:
+    """Each group goes through a Hadamard transform first, which packing undid in the weights.
+
+    That spreads an outlier over the group, where it would otherwise take up the whole range of int8.
+    """
+    for group in range(groups):
+        source, out = row + group * GROUP, target + group * INPUT_GROUP_BYTES
+        a, b, c, d = load(source, 0), load(source, LANES), load(source, 2 * LANES), load(source, 3 * LANES)
+        a, b, c, d = a + b, a - b, c + d, c - d
+        a, b, c, d = _hadamard(a + c), _hadamard(b + d), _hadamard(a - c), _hadamard(b - d)
+        peak = floats(largest(maximum(maximum(absolute(a), absolute(b)), maximum(absolute(c), absolute(d)))))
+        factor, sums = 127.0 / maximum(1e-30, peak), ints(0)
+        for index, values in enumerate((a, b, c, d)):
+            rounded = bits_of(fma(values, factor, ROUNDER)) - bits_of(ROUNDER)
+            store(out, index * LANES, rounded)
+            sums += rounded
+        view(out + GROUP, "f32")[0] = largest(peak * (1 / 127))
+        view(out + GROUP, "i32")[1] = -_WEIGHT_OFFSET * total(sums)
+
+
+@inlined
+def _finish(op: Linear, tile: F32, first_row: int, rows: int, panel: int) -> None:
+    left_bias, right_bias = floats(0.0), floats(0.0)
+    if given(op.bias):
+        left_bias, right_bias = load(op.bias, panel * PANEL), load(op.bias, panel * PANEL + LANES)
+    for row in range(rows):
+        left, right = load(tile, row * PANEL) + left_bias, load(tile, row * PANEL + LANES) + right_bias
+        at = (first_row + row) * op.out_stride
+        if op.activation == SWIGLU:
+            store(op.out, at + panel * LANES, activate(SWIGLU, left)[0] * right)
+            continue
+        at += panel * PANEL
+        if op.activation != IDENTITY:
+            left, right = activate(op.activation, left)[0], activate(op.activation, right)[0]
+        if given(op.onto):
+            left, right = left + load(op.onto, at), right + load(op.onto, at + LANES)
+        store(op.out, at, left)
+        store(op.out, at + LANES, right)
+
+
+@kernel
+def linear(op: Linear, part: int, parts: int, thread: int, real: Real) -> None:
+    """Many rows are shared out as rows, which then stay in one core's cache; few rows, as columns."""
+    all_rows, row_parts = op.rows[0], parts
+    while row_parts > 1 and (all_rows < row_parts * _MIN_SHARE_ROWS or parts % row_parts):
+        row_parts -= 1
+    column_parts = parts // row_parts
+    row_part, column_part = divmod(part, column_parts)
+    start = all_rows * row_part // row_parts
+    rows = all_rows * (row_part + 1) // row_parts - start
+    first_panel, end_panel = op.panels * column_part // column_parts, op.panels * (column_part + 1) // column_parts
+    if rows == 0 or first_panel == end_panel:
+        return
+
+    normed = op.scratch + thread * op.scratch_stride
+    tile = normed + op.stride
+    inputs = tile + TILE_ROWS * PANEL
+    groups = op.stride // GROUP
+    input_bytes = groups * INPUT_GROUP_BYTES
+    for row in range(rows):
+        source = op.source + (start + row) * op.stride
+        if given(op.gain):
+            normalise(op, start + row, normed)
+            source = normed
+        if op.bits == FLOAT_BITS:
+            copy(inputs + row * (op.stride + LANES), source, op.stride)
+        else:
+            _quantise(view(inputs, "i8") + row * input_bytes, source, groups)
+
+    tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
+    short, taller = divmod(rows, tiles)
+    # One tile reads just ahead of itself. Several share the fetching of the next panel between them.
+    distance, step = _PREFETCH_BYTES if tiles == 1 else op.panel_bytes, (64 + tiles - 1) // tiles
+    portion = op.panel_bytes // tiles
+    for panel in range(first_panel, end_panel):
+        weights, row = op.weights + panel * op.panel_bytes, 0
+        for number in range(tiles):
+            height = short + (number < taller)
+            if op.bits == FLOAT_BITS:
+                left = (inputs + row * (op.stride + LANES), op.stride + LANES, 1)
+                matmul((tile, PANEL), left, (view(weights, real), PANEL), (height, PANEL, op.stride), False, distance + 0)
+            else:
+                quantised, ahead = view(inputs, "i8") + row * input_bytes, weights + (distance + number * portion)
+                quantised_tile(height, op.bits, (tile, weights, quantised, input_bytes, groups, ahead, step))
+            _finish(op, tile, start + row, height, panel)
+            row += height

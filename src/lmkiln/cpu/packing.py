@@ -1,0 +1,151 @@
+"""A model's weights, padded and ordered for the kernels, as one file that is mapped into memory."""
+
+import mmap
+from collections.abc import Iterator, Mapping
+from math import prod
+from typing import IO, Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from lmkiln.cpu.instructions import FLOAT_BITS, GROUP, PANEL, group_bytes
+from lmkiln.cpu.quantise import quantised_panels
+from lmkiln.errors import UserError
+from lmkiln.jit.abi import LANES, round_up
+from lmkiln.jit.target import current_target
+from lmkiln.spec import Spec
+
+# For each precision, the format of whatever is not quantised: tables, the cache, and float weights.
+REALS = {"int8": "f16", "int4": "f16", "bf16": "bf16", "f32": "f32"}
+_DTYPES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32}
+_BLOCK_VALUES = 1 << 17  # packed at a time, so that the work stays in the cache
+
+
+class Entry(NamedTuple):
+    """Where a tensor goes. `rows` and `columns` give, for each packed one, its source or -1 for padding."""
+
+    source: str
+    rows: np.ndarray
+    columns: np.ndarray | None  # None for a vector
+    bits: int | None  # None unless it is stored in panels
+    dtype: Any
+    shape: tuple[int, ...]
+    offset: int
+
+
+def _padded(places: int | np.ndarray, multiple: int) -> np.ndarray:
+    places = np.arange(places) if isinstance(places, int) else places
+    return np.concatenate([places, np.full(-len(places) % multiple, -1)])
+
+
+def head_places(spec: Spec, heads: int = 1) -> np.ndarray:
+    """Each head, or each half of a rotary one, is padded to whole vectors."""
+    size = spec.head_size // 2 if spec.positions == "rotary" else spec.head_size
+    places = _padded(size, LANES)
+    return np.where(places < 0, -1, places + np.arange(0, heads * spec.head_size, size)[:, None]).ravel()
+
+
+class Packing:
+    """The file's layout, which follows from the spec and the precision alone."""
+
+    def __init__(self, spec: Spec, precision: str) -> None:
+        self.spec, self.precision, self.real = spec, precision, _DTYPES[REALS[precision]]
+        self.entries: dict[str, Entry] = {}
+        self.size = 0
+        width, shapes = _padded(spec.width, GROUP), spec.tensors()
+        up = np.arange(spec.mlp_width)
+        if spec.mlp == "swiglu":
+            gates = _padded(up, LANES).reshape(-1, LANES)
+            up = np.hstack([gates, np.where(gates < 0, -1, gates + spec.mlp_width)]).ravel()
+        # The end of a module's name -> the places of its outputs and inputs.
+        matrices = {
+            "qkv": (head_places(spec, spec.heads + 2 * spec.kv_heads), width),
+            "out": (width, head_places(spec, spec.heads)),
+            "up": (up, width),
+            "down": (width, np.arange(spec.mlp_width)),
+            "query": (np.arange(spec.mixer_width), width),
+            "key": (width, np.arange(spec.mixer_width)),  # stored transposed
+        }
+        for name, shape in shapes.items():
+            module = name.split(".")[-2]
+            if module in matrices:
+                rows, columns = _padded(matrices[module][0], PANEL), _padded(matrices[module][1], GROUP)
+                self._add(name, name, rows, *((columns, self._bits(name)) if len(shape) == 2 else ()))
+            elif len(shape) == 1:
+                self._add(name, name, head_places(spec) if module in ("q_norm", "k_norm") else _padded(shape[0], GROUP))
+        outputs = _padded(spec.output_vocab_size, PANEL)
+        self._add("head.weight", spec.head_name, outputs, width, self._bits("head.weight"))
+        self._add("head.bias", "", outputs)
+        self._add("head.shift", "", width)  # the final norm's bias, as the head sees it
+        self._add("embed.weight", "embed.weight", np.arange(spec.vocab_size), width)
+        if spec.positions == "learned":
+            self._add("positions.weight", "positions.weight", np.arange(spec.context), width)
+        else:
+            self._add("rotary", "rotary", np.arange(spec.context), head_places(spec), dtype=np.float32)
+
+    def _bits(self, name: str) -> int:
+        if not self.precision.startswith("int") or name.startswith("residual."):
+            return FLOAT_BITS
+        return 4 if self.precision == "int4" and not name.endswith(("head.weight", "qkv.weight")) else 8
+
+    def _add(
+        self,
+        name: str,
+        source: str,
+        rows: np.ndarray,
+        columns: np.ndarray | None = None,
+        bits: int | None = None,
+        dtype: Any = None,
+    ) -> None:
+        shape: tuple[int, ...]
+        if columns is None:
+            dtype, shape = np.float32, (len(rows),)
+        elif bits:
+            dtype, shape = np.uint8, (len(rows) // PANEL, len(columns) // GROUP * group_bytes(bits))
+        else:
+            together = 1 if bits is None else PANEL
+            dtype, shape = dtype or self.real, (len(rows) // together, len(columns) * together)
+        self.entries[name] = Entry(source, rows, columns, bits, dtype, shape, self.size)
+        self.size += round_up(prod(shape) * np.dtype(dtype).itemsize, 64)
+
+    def write(self, file: IO[bytes], weights: Mapping[str, np.ndarray]) -> None:
+        file.truncate(self.size)
+        for name, entry in self.entries.items():
+            if entry.source:
+                tensor = self.spec.rotary_table() if name == "rotary" else weights[entry.source]
+                self.write_entry(file, name, tensor.T if name.endswith(".key.weight") else tensor)
+                del tensor
+        if self.spec.norm_bias:
+            self.write_entry(file, "head.shift", weights["norm.bias"])
+
+    def write_entry(self, file: IO[bytes], name: str, tensor: np.ndarray) -> None:
+        entry = self.entries[name]
+        file.seek(entry.offset)
+        for block in _blocks(entry, tensor):
+            if not np.isfinite(block).all():
+                raise UserError(f"The tensor {entry.source or name} holds NaN or infinity, so the model cannot run.")
+            if entry.bits:
+                block = quantised_panels(block, entry.bits, current_target().weight_offset)
+            elif entry.bits == FLOAT_BITS:
+                block = block.reshape(-1, PANEL, block.shape[1]).transpose(0, 2, 1)
+            file.write(block.astype(entry.dtype, copy=False).tobytes())
+        file.flush()
+
+    def map(self, file: IO[bytes]) -> dict[str, np.ndarray]:
+        memory = mmap.mmap(file.fileno(), self.size, access=mmap.ACCESS_READ)
+        return {
+            name: np.frombuffer(memory, entry.dtype, prod(entry.shape), entry.offset).reshape(entry.shape)
+            for name, entry in self.entries.items()
+        }
+
+
+def _blocks(entry: Entry, tensor: np.ndarray) -> Iterator[np.ndarray]:
+    """The padded tensor, some whole panels at a time."""
+    columns = entry.columns
+    height = round_up(_BLOCK_VALUES // (1 if columns is None else len(columns)) + 1, PANEL)
+    reordered = columns is not None and not np.array_equal(columns, np.arange(tensor.shape[1]))
+    for start in range(0, len(entry.rows), height):
+        rows = entry.rows[start : start + height]
+        block = tensor[rows]
+        block[rows < 0] = 0
+        yield np.where(columns < 0, np.float32(0), block[:, columns]) if columns is not None and reordered else block

@@ -1,0 +1,165 @@
+"""The CPU executor's layer loop: it runs once, and writes down the instructions for every later step."""
+
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lmkiln.cpu import instructions as isa
+from lmkiln.cpu.packing import Packing, head_places
+from lmkiln.executor import MAX_LOGIT_ROWS
+from lmkiln.jit.abi import ACTIVATIONS, IDENTITY, LANES, SWIGLU, aligned_zeros, encode, round_up
+
+Buffer = np.ndarray  # (rows, padded width) float32
+
+
+class Program:
+    """Instructions, and the memory that they work in. Memory that a step does not reach costs nothing."""
+
+    def __init__(self, packing: Packing, weights: Mapping[str, np.ndarray], max_rows: int, threads: int) -> None:
+        self.spec = spec = packing.spec
+        self._packing, self._weights, self._max_rows = packing, weights, max_rows
+        self.head_size = len(head_places(spec))
+        self.layer_stride = spec.kv_heads * 2 * isa.BLOCK * self.head_size
+        # The number of rows; the number with outputs, which come first; then the table of rows.
+        self.step = aligned_zeros(2 + max_rows * isa.ROW_FIELDS, np.int64)
+        self._rows = self.step[0:]
+        self._instructions: list[Any] = []
+
+        self._qkv = self._buffer((spec.heads + 2 * spec.kv_heads) * self.head_size)
+        self._mixed = self._buffer(spec.heads * self.head_size)
+        self._inner = self._buffer(spec.mlp_width)
+        self.input, self.hidden = self._buffer(spec.width), self._buffer(spec.width)
+        self.logits = aligned_zeros((MAX_LOGIT_ROWS, len(weights["head.bias"])))
+        self._zeros = aligned_zeros(self.input.shape[1])
+        widest = max(buffer.shape[1] for buffer in (self._mixed, self._inner, self.input))
+        queries = max(isa.QUERY_TILE, spec.heads)
+        room = max((max_rows + 8) * (widest + LANES), queries * (2 * self.head_size + spec.context + 3 * LANES))
+        self._scratch = aligned_zeros((threads, round_up(room, 1024)))
+
+        positions = weights.get("positions.weight")
+        self._emit(isa.Embed, self.step[2:], weights["embed.weight"], positions, self.input, self.input.shape[1])
+        x = self._gated(self.input) if spec.residual == "gated" else self._standard(self.input)
+        body = self._instructions[:]
+        self._norm("norm", x, self.hidden)
+        self._linear("head", x, self.logits, norm="norm")
+        *_, to_hidden, to_logits = self._instructions
+        to_logits = to_logits._replace(shift=weights["head.shift"])
+        # By whether final states are wanted, and whether every row has a cache to itself.
+        self.variants = {
+            (hidden, apart): _assemble([*(_fused(body) if apart else body), to_hidden if hidden else to_logits])
+            for hidden in (False, True)
+            for apart in (False, True)
+        }
+
+    def _standard(self, x: Buffer) -> Buffer:
+        post_norm = self.spec.residual == "post_norm"
+        for index in range(2 * self.spec.layers):
+            if post_norm:
+                self._norm(self._norm_name(index), x, x)
+            self._sublayer(index, x, onto=x, out=x, normed=post_norm)
+        return x
+
+    def _gated(self, x: Buffer) -> Buffer:
+        spec = self.spec
+        query, probe, moved, halfway = map(self._buffer, (spec.mixer_width, *[spec.width] * 3))
+        outputs = [self._buffer(spec.width) for _ in range(min(spec.block_size, spec.layers))]
+        for index in range(2 * spec.layers):
+            onto, count, mixer = x, spec.earlier_layers(index), f"residual.mixers.{index}"
+            if count > 1:
+                self._linear(f"{mixer}.query", x, query)
+                self._linear(f"{mixer}.key", query, probe)
+            if count:
+                gate = float(1 + np.tanh(self._weights[f"{mixer}.gate"][0] / 2)) / 2
+                self._mix(outputs[:count], probe, moved, base=x, scales=(1 - gate, gate))
+                onto = moved
+            out = outputs[count] if index % 2 else halfway
+            self._sublayer(index, x, onto, out)
+            x = out
+        return x
+
+    def _sublayer(self, index: int, x: Buffer, onto: Buffer | None, out: Buffer, normed: bool = False) -> None:
+        spec, layer = self.spec, f"layers.{index // 2}"
+        norm = None if normed else self._norm_name(index)
+        if index % 2:
+            self._linear(f"{layer}.mlp.up", x, self._inner, norm, activation=ACTIVATIONS[spec.mlp])
+            self._linear(f"{layer}.mlp.down", self._inner, out, onto=onto)
+            return
+        self._linear(f"{layer}.attention.qkv", x, self._qkv, norm)
+        gains = (self._weights.get(f"{layer}.attention.{part}_norm.weight") for part in "qk")
+        fields = (
+            *(self.step[2:], self._qkv, self._qkv.shape[1], spec.heads, spec.kv_heads, self.head_size, spec.head_size),
+            *(*gains, spec.norm_eps, self._weights.get("rotary")),
+            *(index // 2 * self.layer_stride, spec.layers * self.layer_stride, self._mixed, self._mixed.shape[1]),
+            *(self._scratch, self._scratch.shape[1]),
+        )
+        self._emit(isa.Attention, 1, 0, *fields)
+        if index // 2 == spec.layers - 1:
+            self._rows = self.step[1:]  # with the last keys stored, only the rows with outputs still matter
+        self._emit(isa.Attention, 0, 1, *fields)
+        self._linear(f"{layer}.attention.out", self._mixed, out, onto=onto)
+
+    @staticmethod
+    def _norm_name(index: int) -> str:
+        return f"layers.{index // 2}.{'mlp' if index % 2 else 'attention'}_norm"
+
+    def _norm_fields(self, name: str | None, x: Buffer) -> tuple[Any, ...]:
+        gain, shift = self._weights.get(f"{name}.weight"), self._weights.get(f"{name}.bias", self._zeros)
+        return x, x.shape[1], self.spec.width, gain, shift, self.spec.norm == "layer", self.spec.norm_eps
+
+    def _norm(self, name: str, x: Buffer, out: Buffer) -> None:
+        self._emit(isa.Norm, *self._norm_fields(name, x), out)
+
+    def _linear(
+        self,
+        name: str,
+        x: Buffer,
+        out: Buffer,
+        norm: str | None = None,
+        onto: Buffer | None = None,
+        activation: int = IDENTITY,
+    ) -> None:
+        panels, entry = self._weights[f"{name}.weight"], self._packing.entries[f"{name}.weight"]
+        assert entry.columns is not None and len(entry.columns) == x.shape[1]
+        assert len(entry.rows) <= out.shape[1] * (2 if activation == SWIGLU else 1)
+        self._emit(
+            isa.Linear,
+            *self._norm_fields(norm, x),
+            *(panels, entry.bits, len(panels), panels.strides[0], self._weights.get(f"{name}.bias")),
+            *(activation, onto, out, out.shape[1], self._scratch, self._scratch.shape[1]),
+        )
+
+    def _mix(
+        self, sources: Sequence[Buffer], probe: np.ndarray, out: Buffer, base: Buffer | None, scales: tuple[float, float]
+    ) -> None:
+        addresses, stride = np.array([source.ctypes.data for source in sources], np.int64), out.shape[1]
+        scoring = (probe, stride, self.spec.mixer_width**-0.5, 0.0) if probe.ndim == 2 else (probe, 0, 1.0, self.spec.norm_eps)
+        self._emit(
+            isa.Mix,
+            *(addresses, len(sources), stride, self.spec.width, *scoring),
+            *(base, *scales, out, self._scratch, self._scratch.shape[1]),
+        )
+
+    def _buffer(self, width: int) -> Buffer:
+        return aligned_zeros((self._max_rows, round_up(width, isa.GROUP)))
+
+    def _emit(self, kind: Any, *fields: Any) -> None:
+        """The list also keeps alive every array that an instruction points to."""
+        self._instructions.append(kind(self._rows, *fields))
+
+
+def _fused(instructions: Sequence[Any]) -> list[Any]:
+    """Store and attend in one instruction, which saves the threads a meeting."""
+    return [
+        instruction._replace(attends=1) if isinstance(instruction, isa.Attention) else instruction
+        for instruction in instructions
+        if not isinstance(instruction, isa.Attention) or instruction.stores
+    ]
+
+
+def _assemble(instructions: Sequence[Any]) -> np.ndarray:
+    encoded = (struct.pack("q", isa.KINDS.index(type(each))) + encode(each) for each in instructions)
+    code = aligned_zeros((len(instructions), isa.INSTRUCTION_BYTES), np.uint8)
+    code.ravel()[:] = np.frombuffer(b"".join(each.ljust(isa.INSTRUCTION_BYTES, b"\0") for each in encoded), np.uint8)
+    return code

@@ -1,0 +1,142 @@
+"""The quantised matrix product for one panel of weights and a few rows: one source for every CPU.
+
+Only `_dot` and `_look_up` differ between instruction sets. Integer sums are exact and groups are added
+in order, so a row's result does not depend on the rows that share its tile.
+"""
+
+from functools import partial
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from lmkiln.cpu.instructions import GROUP, INPUT_GROUP_BYTES, LEVELS, PANEL, group_bytes
+from lmkiln.jit import emit
+from lmkiln.jit.emit import FLOAT, INT8, INT16, INT32, INT64, TARGET, Builder, Value
+from lmkiln.jit.vector import intrinsic
+
+# Bytes in a register; rows in a tile; registers for its integer sums; runs of 4 inputs to unroll.
+_WIDTH, TILE_ROWS, _SUMS, _UNROLL = {
+    "avx512": (64, 6, 12, 16),
+    "avxvnni": (32, 6, 12, 4),
+    "avx2": (32, 4, 8, 4),
+    "neon": (16, 4, 16, 4),
+    "generic": (16, 2, 8, 2),
+}[TARGET.name]
+_COLUMNS = _WIDTH // 4  # in a register
+_PIECES = PANEL // _COLUMNS
+_BYTES, _INTS = ir.VectorType(INT8, _WIDTH), ir.VectorType(INT32, _COLUMNS)
+_SHORTS, _FLOATS = ir.VectorType(INT16, _WIDTH // 2), ir.VectorType(FLOAT, _COLUMNS)
+
+
+def _dot(builder: Builder, sums: Value, weights: Value, inputs: Value) -> Value:
+    """Add to each int32 the dot product of its four bytes of `weights` and of `inputs`."""
+    if TARGET.weight_offset:
+        operands = (builder.bitcast(value, _INTS) for value in (weights, inputs))
+        return emit.call(builder, f"llvm.x86.avx512.vpdpbusd.{8 * _WIDTH}", _INTS, sums, *operands)
+    if TARGET.name == "neon":
+        return emit.call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", _INTS, sums, weights, inputs)
+    if TARGET.name == "avx2":
+        # Its product is unsigned by signed and saturates at 16 bits, so the weights' signs move to the inputs.
+        sizes = emit.call(builder, "llvm.x86.avx2.psign.b", _BYTES, weights, weights)
+        signed = emit.call(builder, "llvm.x86.avx2.psign.b", _BYTES, inputs, weights)
+        pairs = emit.call(builder, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, sizes, signed)
+        return builder.add(sums, emit.call(builder, "llvm.x86.avx2.pmadd.wd", _INTS, pairs, emit.constant(_SHORTS, 1)))
+
+    def halves(value: Value, wide: Any) -> tuple[Value, Value]:
+        packed, bits = builder.bitcast(value, wide), emit.constant(wide, wide.element.width // 2)
+        return builder.ashr(builder.shl(packed, bits), bits), builder.ashr(packed, bits)
+
+    pairs = builder.add(*map(builder.mul, halves(weights, _SHORTS), halves(inputs, _SHORTS)))
+    return builder.add(sums, builder.add(*halves(pairs, _INTS)))
+
+
+def _look_up(builder: Builder, nibbles: Value) -> Value:
+    levels = [(level + TARGET.weight_offset + 128) % 256 - 128 for level in LEVELS]
+    table = _BYTES([INT8(level) for level in levels * (_WIDTH // 16)])
+    if TARGET.name != "generic":
+        names = {64: "x86.avx512.pshuf.b.512", 32: "x86.avx2.pshuf.b", 16: "aarch64.neon.tbl1.v16i8"}
+        return emit.call(builder, f"llvm.{names[_WIDTH]}", _BYTES, table, nibbles)
+    result = emit.constant(_BYTES, 0)
+    for index, level in enumerate(levels):
+        found = builder.icmp_unsigned("==", nibbles, emit.constant(_BYTES, index))
+        result = builder.select(found, emit.constant(_BYTES, level), result)
+    return result
+
+
+def _weights(builder: Builder, run: Value, piece: int, bits: int) -> Value:
+    if bits == 8:
+        return emit.read(builder, emit.offset(builder, run, piece * _WIDTH), _BYTES)
+    high, place = divmod(piece, _PIECES // 2)
+    packed = emit.read(builder, emit.offset(builder, run, place * _WIDTH), _BYTES)
+    shifted = builder.lshr(packed, emit.constant(_BYTES, 4 * high))
+    return _look_up(builder, builder.and_(shifted, emit.constant(_BYTES, 15)))
+
+
+def _emit_columns(rows: int, bits: int, pieces: range, builder: Builder, *arguments: Value) -> None:
+    out, panel, inputs, input_stride, groups, ahead, ahead_step = arguments
+    run_bytes = PANEL * bits // 2
+    cells = [(row, piece) for row in range(rows) for piece in pieces]
+
+    def add_group(group: Value, totals: list[Value]) -> list[Value]:
+        weights = emit.offset(builder, panel, group, group_bytes(bits))
+        first_row = emit.offset(builder, inputs, group, INPUT_GROUP_BYTES)
+        starts = [emit.offset(builder, first_row, input_stride, row) for row in range(rows)]
+
+        def spread(row: int, at: Value | int, kind: Any) -> Value:
+            return emit.splat(builder, emit.read(builder, emit.offset(builder, starts[row], at), kind), _COLUMNS)
+
+        def fetch(line: Value) -> None:
+            if pieces.start == 0:
+                line = builder.add(builder.mul(group, INT64(group_bytes(bits) // 64)), line)
+                emit.prefetch(builder, emit.offset(builder, ahead, builder.mul(line, ahead_step)), 2)
+
+        def add_runs(block: Value, sums: list[Value]) -> list[Value]:
+            for step in range(_UNROLL):
+                number = builder.add(builder.mul(block, INT64(_UNROLL)), INT64(step))
+                run = emit.offset(builder, emit.offset(builder, weights, 2 * PANEL), number, run_bytes)
+                for line in range(run_bytes // 64):
+                    fetch(builder.add(builder.mul(number, INT64(run_bytes // 64)), INT64(1 + line)))
+                factors = {piece: _weights(builder, run, piece, bits) for piece in pieces}
+                at = builder.mul(number, INT64(4))
+                fours = [builder.bitcast(spread(row, at, INT32), _BYTES) for row in range(rows)]
+                sums = [
+                    _dot(builder, total, factors[piece], fours[row])
+                    for total, (row, piece) in zip(sums, cells, strict=True)
+                ]
+            return sums
+
+        fetch(INT64(0))
+        sums = [spread(row, GROUP + 4, INT32) for row, _ in cells]
+        sums = emit.counted_loop(builder, INT64(GROUP // 4 // _UNROLL), sums, add_runs)
+        updated = []
+        for total, whole, (row, piece) in zip(totals, sums, cells, strict=True):
+            stored = emit.read(builder, emit.offset(builder, weights, 2 * piece * _COLUMNS), emit.like(whole, INT16))
+            scaled = builder.fmul(builder.sitofp(whole, _FLOATS), emit.widen(builder, stored, "bf16"))
+            updated.append(emit.math(builder, "fmuladd", scaled, spread(row, GROUP, FLOAT), total))
+        return updated
+
+    totals = emit.counted_loop(builder, groups, [emit.constant(_FLOATS, 0.0)] * len(cells), add_group)
+    for total, (row, piece) in zip(totals, cells, strict=True):
+        emit.write(builder, emit.offset(builder, out, row * PANEL + piece * _COLUMNS, 4), total)
+
+
+def _emit_tile(rows: int, bits: int, builder: Builder, *arguments: Value) -> None:
+    together = max(count for count in (1, 2, 4, 8) if count <= _PIECES and count * rows <= _SUMS)
+    for start in range(0, _PIECES, together):
+        _emit_columns(rows, bits, range(start, start + together), builder, *arguments)
+
+
+@intrinsic
+def quantised_tile(typing: Any, rows: Any, bits: Any, operands: Any) -> Any:
+    """out (rows, PANEL) = inputs @ panel, for `operands`: out, panel, inputs, their stride, the number of
+    groups, and an address to prefetch from, which moves on by a given step for each cache line read."""
+
+    def generate(context: Any, builder: Builder, signature: Any, arguments: Any) -> None:
+        values = [builder.extract_value(arguments[2], index) for index in range(len(operands))]
+        shape = builder.add(builder.mul(arguments[0], INT64(16)), arguments[1])
+        for height, size in ((height, size) for height in range(1, TILE_ROWS + 1) for size in (8, 4)):
+            with builder.if_then(builder.icmp_signed("==", shape, INT64(16 * height + size))):
+                emit.outlined(builder, f"tile_int{size}_{height}", values, partial(_emit_tile, height, size))
+
+    return types.none(types.int64, types.int64, operands), generate

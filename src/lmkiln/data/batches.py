@@ -1,0 +1,106 @@
+"""What each training step reads. A batch follows from the seed and the step's number alone."""
+
+from functools import lru_cache
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from lmkiln.data.tokens import ScoredText
+from lmkiln.spec import IGNORED
+from lmkiln.tokenizer import Tokenizer
+
+SHORT_WINDOWS = 4  # to a context
+_SHORT_UNTIL = 0.75
+_NOISE_UNTIL = 0.92
+
+
+class Batch(NamedTuple):
+    tokens: np.ndarray  # (sequences, time)
+    targets: np.ndarray
+    segments: np.ndarray | None = None  # numbers the texts that are packed into a sequence
+
+    @property
+    def count(self) -> int:
+        return int((self.targets != IGNORED).sum())
+
+    def rows(self, chosen: slice) -> "Batch":
+        return Batch(self.tokens[chosen], self.targets[chosen], None if self.segments is None else self.segments[chosen])
+
+
+class Batches(Protocol):
+    size: int  # tokens in one pass over the data
+
+    def at(self, step: int, progress: float) -> Batch: ...
+
+
+def windows(text: ScoredText, context: int) -> Batch:
+    """The text as rows that do not overlap, the last one padded."""
+    padding = (0, -(len(text.tokens) - 1) % context)
+    targets = np.where(text.counted, text.tokens, IGNORED)[1:]
+    return Batch(
+        np.pad(text.tokens[:-1], padding).reshape(-1, context).astype(np.int64),
+        np.pad(targets, padding, constant_values=IGNORED).reshape(-1, context).astype(np.int64),
+    )
+
+
+class TextBatches:
+    """Each pass cuts the text at a new offset and shuffles the pieces.
+
+    With `short_start`, most early steps read windows of a quarter of the context: as many tokens, from four
+    times as many places, for less attention. Every fifth step stays long, so that weights saved at any time
+    work over the whole context.
+
+    `noise` is for text that is read many times. That share of tokens is split into the two that it was merged
+    from, and half as many inputs are replaced by other tokens of the text.
+    """
+
+    def __init__(
+        self,
+        tokens: np.ndarray,
+        tokenizer: Tokenizer,
+        context: int,
+        sequences: int,
+        seed: int,
+        short_start: bool = False,
+        noise: float = 0.0,
+    ) -> None:
+        self._tokens, self.size = tokens, len(tokens)
+        self._context, self._sequences, self._seed = context, sequences, seed
+        self._short_start, self._noise = short_start and context % SHORT_WINDOWS == 0, noise
+        self._pieces = -(-len(tokens) // context)
+        self._halves = _halves(tokenizer) if noise else np.empty((0, 2), np.int64)
+        self._starts = lru_cache(maxsize=2)(self._shuffled_starts)
+
+    def _shuffled_starts(self, epoch: int) -> np.ndarray:
+        random = np.random.default_rng([self._seed, 0, epoch])
+        return random.permutation(self._pieces) * self._context + random.integers(self._context)
+
+    def at(self, step: int, progress: float) -> Batch:
+        first, count, length, offset = step * self._sequences, self._sequences, self._context, 0
+        turn = step % (SHORT_WINDOWS + 1)
+        if self._short_start and progress < _SHORT_UNTIL and turn < SHORT_WINDOWS:
+            length //= SHORT_WINDOWS
+            first, count, offset = first - turn * count, count * SHORT_WINDOWS, turn * length
+        starts = [self._starts(piece // self._pieces)[piece % self._pieces] for piece in range(first, first + count)]
+        rows = self._tokens[(np.array(starts)[:, None] + offset + np.arange(length + 1)) % self.size].astype(np.int64)
+        if not self._noise or progress > _NOISE_UNTIL:
+            return Batch(rows[:, :-1], rows[:, 1:])
+        random = np.random.default_rng([self._seed, 1, step])
+        split = (random.random(rows.shape) < self._noise) & (self._halves[rows, 0] >= 0)
+        pairs = np.where(split[..., None], self._halves[rows], np.stack([rows, np.full_like(rows, -1)], -1))
+        kept = (pairs >= 0).reshape(count, -1)
+        rows = pairs.reshape(count, -1)[kept & (kept.cumsum(1) <= length + 1)].reshape(count, -1)
+        inputs = rows[:, :-1].copy()
+        replaced = random.random(inputs.shape) < self._noise / 2
+        inputs[replaced] = self._tokens[random.integers(self.size, size=replaced.sum())]
+        return Batch(inputs, rows[:, 1:])
+
+
+def _halves(tokenizer: Tokenizer) -> np.ndarray:
+    """(size, 2): the ids that each id was merged from, or -1."""
+    model = tokenizer.description["model"]
+    halves, ids = np.full((tokenizer.size, 2), -1), model["vocab"]
+    for left, right in model.get("merges", ()):
+        if left + right in ids:
+            halves[ids[left + right]] = ids[left], ids[right]
+    return halves

@@ -1,0 +1,110 @@
+"""A corpus as memory-mapped token ids, with text held out for validation."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from lmkiln import storage
+from lmkiln.data.corpus import Corpus, Progress, code_identity
+from lmkiln.data.documents import END
+from lmkiln.data.encoding import SEPARATOR, encode_stream
+from lmkiln.errors import UserError
+from lmkiln.tokenizer import Tokenizer
+
+_SAMPLE_BYTES_PER_ID = 400
+_TELLING_LINE_BYTES = 40  # shorter lines repeat by chance
+
+
+@dataclass(frozen=True)
+class ScoredText:
+    """Tokens to measure a model on. The first is only read; markers between documents are not `counted`."""
+
+    tokens: np.ndarray
+    counted: np.ndarray
+    size: int  # of the text, in UTF-8 bytes
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, pieces: Iterable[bytes]) -> "ScoredText":
+        sizes = []
+
+        def measured() -> Iterator[bytes]:
+            for piece in pieces:
+                sizes.append(len(piece) - piece.count(END))
+                yield piece
+
+        tokens = np.concatenate([np.int32([SEPARATOR]), *encode_stream(tokenizer, measured())])  # type: ignore[arg-type]
+        tokens = tokens[:-1] if tokens[-1] == SEPARATOR else tokens
+        counted = tokens != SEPARATOR
+        return cls(np.where(counted, tokens, tokenizer.start), counted, sum(sizes))
+
+
+def train_tokenizer(corpus: Corpus, among: np.ndarray, size: int) -> Tokenizer:
+    """From an even sample of the passages, large enough to count this many merges reliably."""
+    path = storage.cache_folder("data") / f"{storage.digest(corpus.path.name, _digest(among), size)}.tokenizer"
+    if not storage.is_cached(path):
+        sample = corpus.spread(among, min(1.0, max(2e6, size * _SAMPLE_BYTES_PER_ID) / corpus.size), run=8)
+        text = b"".join(corpus.read(sample)).replace(END, b"\n").decode()
+        # Many short texts keep all cores busy.
+        lines = (part[at : at + 2000] for part in _paragraphs(text) for at in range(0, len(part), 2000))
+        with storage.caching(path) as partial:
+            partial.write_bytes(Tokenizer.train(lines, size).to_json().encode())
+    return Tokenizer.from_json(storage.read_cached(path).decode())
+
+
+def _paragraphs(text: str) -> Iterator[str]:
+    start = 0
+    while start < len(text):
+        end = text.find(" ", start + 1500)
+        end = len(text) if end < 0 else end
+        yield text[start:end]
+        start = end
+
+
+def _digest(chosen: np.ndarray) -> str:
+    return storage.digest(np.packbits(chosen).tobytes())
+
+
+def training_tokens(
+    corpus: Corpus, among: np.ndarray, tokenizer: Tokenizer, progress: Progress = lambda count: None
+) -> np.ndarray:
+    """The passages' ids one after another, with the end marker after each document."""
+    dtype = np.uint16 if tokenizer.size <= 1 << 16 else np.uint32
+    name = storage.digest(corpus.path.name, _digest(among), tokenizer.to_json(), tokenizer.markers, code_identity())
+    path = storage.cache_folder("data") / f"{name}.tokens"
+    ends, start = tokenizer.markers.ends, tokenizer.start
+    between = list(dict.fromkeys([*ends[:1], start]))
+
+    def reported() -> Iterator[bytes]:
+        for piece in corpus.read(among):
+            yield piece.replace(END, END * len(between))
+            progress(len(piece))
+
+    if not storage.is_cached(path):
+        with storage.caching(path) as partial, partial.open("wb") as file:
+            seen = 0
+            for tokens in encode_stream(tokenizer, reported()):
+                places = np.flatnonzero(tokens == SEPARATOR)
+                tokens[places] = np.take(between, seen + np.arange(len(places)), mode="wrap")
+                seen = (seen + len(places)) % len(between)
+                file.write(tokens.astype(dtype).tobytes())
+    count = storage.cached_size(path) // np.dtype(dtype).itemsize
+    if count < 2:
+        raise UserError("The text makes fewer than 2 tokens. It takes about 100 KB to learn anything of use.")
+    return np.asarray(np.memmap(path, dtype, "r", shape=(count,)))
+
+
+def unseen_text(corpus: Corpus, held_out: np.ndarray, trained_on: np.ndarray) -> list[bytes]:
+    """The held-out passages once each, less any long line that training will also see."""
+    firsts = np.zeros_like(held_out)
+    firsts[np.flatnonzero(held_out)[np.unique(corpus.hashes[held_out], return_index=True)[1]]] = True
+    passages = [piece.splitlines(keepends=True) for piece in corpus.read(firsts)]
+    telling = {part for lines in passages for line in lines for part in _lines(line) if len(part) >= _TELLING_LINE_BYTES}
+    leaked: set[bytes] = set()
+    for piece in corpus.read(trained_on) if telling else ():
+        leaked |= telling.intersection(_lines(piece))
+    return [b"".join(line for line in lines if leaked.isdisjoint(_lines(line))) for lines in passages]
+
+
+def _lines(text: bytes) -> list[bytes]:
+    return text.replace(END, b"\n").split(b"\n")

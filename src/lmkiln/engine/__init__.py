@@ -1,0 +1,1 @@
+"""Generation over either executor: scheduling, sampling and stopping."""

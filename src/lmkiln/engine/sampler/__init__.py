@@ -1,0 +1,72 @@
+"""Chooses a token from logits, in compiled code and without sorting the vocabulary."""
+
+import struct
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import xxhash
+
+from lmkiln.engine.sampler.arguments import BUCKETS, Draw
+from lmkiln.errors import UserError
+from lmkiln.jit.abi import aligned_zeros, encode, round_up
+from lmkiln.jit.library import Library, library
+from lmkiln.sampling import Sampling
+
+_CHANGING = struct.Struct("5q")  # the fields of Draw up to `seen_count`
+
+
+def sampler_library() -> Library:
+    return library("lmkiln.engine.sampler.kernels")
+
+
+class Workspace:
+    """Room to sample from `size` logits, for one thread at a time."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.arrays = aligned_zeros((3, round_up(size, BUCKETS) + BUCKETS))
+        self._library = sampler_library()
+
+    def kernel(self) -> Callable[[int], int]:
+        return self._library.kernel("draw")
+
+
+class Sampler:
+    """One reply's choices. They depend on its seed and its logits, and on nothing else."""
+
+    def __init__(self, workspace: Workspace, settings: Sampling, seed: int, prompt: Iterable[int]) -> None:
+        values = (settings.temperature, settings.top_k, settings.top_p, settings.min_p, settings.repetition_penalty)
+        self._arguments = np.frombuffer(bytearray(encode(Draw(0, 0, 0, 0, 0, *values, *workspace.arrays))), np.uint8)
+        self._address, self._kernel = self._arguments.ctypes.data, workspace.kernel()
+        self._workspace, self._seed, self._draws = workspace, seed % (1 << 63), 0
+        self._penalises = settings.repetition_penalty != 1
+        self._seen: set[int] = set()
+        self._seen_array = np.empty(workspace.size if self._penalises else 0, np.int32)
+        self._seen_address = self._seen_array.ctypes.data
+        for token in prompt if self._penalises else ():
+            self._see(token)
+
+    def _see(self, token: int) -> None:
+        if token not in self._seen and 0 <= token < len(self._seen_array):
+            self._seen_array[len(self._seen)] = token
+            self._seen.add(token)
+
+    def draw(self, logits: np.ndarray) -> int:
+        """An index into `logits`, a contiguous float32 vector no longer than the workspace."""
+        if logits.dtype != np.float32 or logits.strides != (4,) or not 0 < len(logits) <= self._workspace.size:
+            raise ValueError("The logits do not fit the sampler.")
+        self._draws += 1
+        noise = hash_to_bits(self._seed, self._draws)
+        changing = (logits.ctypes.data, len(logits), noise, self._seen_address, len(self._seen))
+        _CHANGING.pack_into(self._arguments.data, 0, *changing)
+        token = self._kernel(self._address)
+        if token < 0:
+            raise UserError("The model's output holds NaN or infinity. Its weights are damaged, or diverged.")
+        if self._penalises:
+            self._see(token)
+        return token
+
+
+def hash_to_bits(seed: int, count: int) -> int:
+    """53 random bits for this seed's draw number `count`."""
+    return xxhash.xxh3_64_intdigest(count.to_bytes(8, "little"), seed) >> 11

@@ -1,0 +1,127 @@
+"""Top-k and top-p are both a threshold, found by bisection with vector compares. Ties at it are all kept."""
+
+from collections.abc import Callable
+
+from lmkiln.engine.sampler.arguments import BUCKETS, Draw
+from lmkiln.jit.abi import F32, LANES
+from lmkiln.jit.maths import LOWEST, copy, exp
+from lmkiln.jit.vector import (
+    any_lane,
+    decoder,
+    floats,
+    inlined,
+    kernel,
+    largest,
+    load,
+    maximum,
+    minimum,
+    store,
+    total,
+    where,
+)
+
+_decode = decoder(Draw)
+
+
+@kernel
+def _threshold(values: F32, count: int, weighted: bool, goal: float) -> float:
+    """The highest value such that those from it up have a count, or a sum if `weighted`, of at least `goal`."""
+    lowest, highest = floats(-LOWEST), floats(LOWEST)
+    for index in range(0, count, LANES):
+        vector = load(values, index)
+        lowest, highest = minimum(lowest, where(vector > LOWEST, vector, -LOWEST)), maximum(highest, vector)
+    # Both bounds are always among the values, so each round rules out at least one.
+    low, high = -largest(0.0 - lowest), largest(highest)
+    while low < high:
+        middle = largest(floats(low / 2 + high / 2))
+        middle = middle if middle > low else high
+        sums, above, below = floats(0.0), floats(-LOWEST), floats(LOWEST)
+        for index in range(0, count, LANES):
+            vector = load(values, index)
+            sums += where(vector >= middle, vector if weighted else floats(1.0), 0.0)
+            above = minimum(above, where(vector >= middle, vector, -LOWEST))
+            below = maximum(below, where(vector >= middle, LOWEST, vector))
+        if total(sums) >= goal:
+            low = -largest(0.0 - above)
+        else:
+            high = largest(below)
+    return low
+
+
+@inlined
+def _keep(op: Draw, source: F32, count: int, least: float, numbered: bool) -> int:
+    """Move the entries from `least` up to the front, with their tokens. Return how many there are."""
+    kept = 0
+    for start in range(0, count, LANES):
+        if any_lane(load(source, start) >= least):
+            for index in range(start, min(count, start + LANES)):
+                value = source[index]
+                source[kept], op.tokens[kept] = value, op.tokens[index] if numbered else index
+                kept += value >= least
+    store(source, kept, LOWEST)
+    return kept
+
+
+@inlined
+def _sum(weights: F32, count: int) -> float:
+    sums = floats(0.0)
+    for index in range(0, count, LANES):
+        sums += maximum(0.0, load(weights, index))
+    return total(sums)
+
+
+def draw(address: int) -> int:
+    """The chosen token, or -1 if the logits are not numbers."""
+    op = _decode(address)
+    values, count, whole = op.values, op.count, op.count & -LANES
+    copy(values, op.logits, whole)
+    for index in range(whole, count + BUCKETS):
+        values[index] = op.logits[index] if index < count else LOWEST
+    for number in range(op.seen_count):
+        token = op.seen[number]
+        if token < count:
+            values[token] *= op.penalty if values[token] < 0 else 1 / op.penalty
+
+    peaks = floats(LOWEST)
+    for lane in range(0, BUCKETS, LANES):
+        bucket = floats(LOWEST)
+        for index in range(lane, count, BUCKETS):
+            bucket = maximum(load(values, index), bucket)
+        store(op.weights, lane, bucket)
+        peaks = maximum(peaks, bucket)
+    peak = largest(peaks)
+    if not LOWEST < peak < -LOWEST:
+        return -1
+    if op.temperature < 1e-30 or op.top_k == 1:
+        _keep(op, values, count, peak, False)
+        return op.tokens[0] + 0
+
+    least = peak - 30 * op.temperature  # anything lower is too unlikely to ever be drawn
+    if 0 < op.top_k <= min(BUCKETS, count):
+        least = max(least, _threshold(op.weights, BUCKETS, False, op.top_k))
+    count = _keep(op, values, count, largest(floats(least)), False)
+    if 0 < op.top_k < count:
+        count = _keep(op, values, count, _threshold(values, count, False, op.top_k), True)
+
+    weights = op.weights
+    for index in range(0, count, LANES):
+        store(weights, index, exp((load(values, index) - peak) * (1 / op.temperature)))
+    store(weights, count, LOWEST)
+    least = op.min_p  # the likeliest token's weight is 1
+    if op.top_p < 1:
+        least = max(least, _threshold(weights, count, True, op.top_p * _sum(weights, count)))
+    if least > 0:
+        count = _keep(op, weights, count, least, True)
+
+    remaining, start = op.noise * 2.0**-53 * _sum(weights, count), 0
+    while start + LANES < count and remaining >= total(load(weights, start)):
+        remaining -= total(load(weights, start))
+        start += LANES
+    while start + 1 < count and remaining >= weights[start]:
+        remaining -= weights[start]
+        start += 1
+    return op.tokens[start] + 0
+
+
+def entry_points(real: str) -> dict[str, Callable[[int], int]]:
+    return {"draw": draw}

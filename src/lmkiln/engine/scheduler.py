@@ -1,0 +1,119 @@
+"""Continuous batching: requests join and leave between steps, and long prompts are read in chunks.
+
+There is no thread of its own. Whoever waits for a reply runs the next step, for everybody.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from lmkiln.engine.prefixes import SHORTEST_PREFIX, Prefixes, shared_length
+from lmkiln.engine.request import Request
+from lmkiln.executor import Chunk, Executor
+
+MAX_BATCH = 64
+_RUNNING_CACHE_BYTES = 4 << 30  # a request waits for room, unless it would run alone
+_PREFIX_CACHE_BYTES = 128 << 20
+_ROWS_BESIDE_DECODING = 256  # so that a long prompt does not stall the replies under way
+
+
+class Scheduler:
+    def __init__(self, executor: Executor, prefix_cache: bool = True) -> None:
+        self._executor, spec = executor, executor.spec
+        self._context = spec.context
+        self.choices = min(spec.vocab_size, spec.output_vocab_size)  # only what the model can read back
+        self.max_batch = MAX_BATCH
+        self.token_limit = _RUNNING_CACHE_BYTES // executor.cache_bytes_per_token
+        self.prefixes = Prefixes(prefix_cache and max(1, _PREFIX_CACHE_BYTES // executor.cache_bytes_per_token))
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []
+        self._stepping = threading.Lock()
+        self._turnstile = threading.Lock()  # without it, a thread that steps in a loop would starve `exclusive`
+
+    def submit(self, request: Request) -> None:
+        self.waiting.append(request)
+
+    def step(self) -> None:
+        """Run one step, or wait a moment for the thread that is running one."""
+        with self._turnstile:
+            if not self._stepping.acquire(timeout=0.002):
+                return
+        try:
+            if self.waiting:
+                self._admit()
+            self._run()
+        finally:
+            self._stepping.release()
+
+    @contextmanager
+    def exclusive(self) -> Iterator[Executor]:
+        """The executor, between two steps."""
+        with self._turnstile, self._stepping:
+            yield self._executor
+
+    def _admit(self) -> None:
+        self._retire()
+        while self.waiting and len(self.running) < self.max_batch:
+            request = self.waiting[0]
+            if not request.done:
+                used = sum(other.capacity for other in self.running)
+                if (used and used + request.capacity > self.token_limit) or self._follows(request):
+                    return
+                try:
+                    request.cache = self._executor.new_cache(request.capacity)
+                    known = [(other.window, other.cache) for other in self.running if other.cache]
+                    self.prefixes.fill(request.cache, request.window, known)
+                except Exception as error:
+                    request.fail(error)
+                self.running.append(request)
+            self.waiting.popleft()
+
+    def _follows(self, request: Request) -> bool:
+        """Whether another request is still reading a long prefix that this one could then copy."""
+        return bool(self.prefixes.token_limit) and any(
+            shared_length(other.window, request.window) - other.cache.length > 4 * SHORTEST_PREFIX
+            for other in self.running
+            if other.cache and not other.tokens
+        )
+
+    def _run(self) -> None:
+        chunks, sampling = [], []
+        decoding = bool(self.running and self.running[0].tokens)
+        spare = (_ROWS_BESIDE_DECODING if decoding else self._executor.max_rows) - len(self.running)
+        for request in self.running:
+            cache, window = request.cache, request.window
+            if request.done or cache is None:
+                continue
+            if len(window) > self._context:
+                # Every cached key has seen the tokens that go, so the rest is read again. Dropping half
+                # at once makes that one token read for each token written.
+                del window[: len(window) - self._context // 2]
+                cache.length = 0
+            elif cache.length == len(window):
+                cache.length -= 1  # Ctrl-C came between the last run and its sampling
+            tokens = window[cache.length : cache.length + 1 + spare]
+            spare -= len(tokens) - 1
+            last = cache.length + len(tokens) == len(window)
+            chunks.append(Chunk(tokens, cache, int(last)))
+            if last:
+                sampling.append(request)
+        try:
+            logits = self._executor.run(chunks) if chunks else None
+        except Exception as error:
+            for request in self.running:
+                request.fail(error)
+        else:
+            for row, request in enumerate(sampling):
+                try:
+                    request.advance(logits[row, : self.choices])  # type: ignore[index]
+                except Exception as error:
+                    request.fail(error)
+        self._retire()
+
+    def _retire(self) -> None:
+        for request in [request for request in self.running if request.done]:
+            if request.cache is not None and request.error is None:
+                self.prefixes.keep(request.window, request.cache)
+            request.cache = None
+            self.running.remove(request)

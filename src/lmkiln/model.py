@@ -1,0 +1,177 @@
+"""A model, ready to use."""
+
+import logging
+import operator
+import secrets
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from math import exp
+from math import log as ln
+from typing import Any, TypedDict, Unpack, overload
+
+import numpy as np
+
+from lmkiln.checkpoint import Checkpoint
+from lmkiln.engine import reading
+from lmkiln.engine.request import Generation, Request
+from lmkiln.engine.sampler import Sampler, Workspace
+from lmkiln.engine.scheduler import Scheduler
+from lmkiln.engine.stopping import StopFilter
+from lmkiln.engine.stream import Stream
+from lmkiln.errors import UserError, unknown
+from lmkiln.executor import Chunk, check_chunk
+from lmkiln.runtime import Runtime
+from lmkiln.tokenizer import TextStream
+
+log = logging.getLogger(__name__)
+
+Prompt = str | Sequence[int] | np.ndarray
+
+DEFAULT_MAX_TOKENS = 256
+MOST_TOKENS = 1 << 24
+MOST_LOGPROBS = 20
+
+
+class GenerationOptions(TypedDict, total=False):
+    """Sampling settings that are left out, or None, come from the model."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    stop: str | Sequence[str] | None
+    seed: int | None
+    ignore_eos: bool
+    markers: bool  # read a marker's spelling in the prompt as that marker
+    logprobs: int | None  # score each new token, with this many alternatives
+
+
+class Model:
+    """Made by `lmkiln.load` and `lmkiln.train`. Several threads may use one, and then share its batches."""
+
+    def __init__(self, checkpoint: Checkpoint, runtime: Runtime, prefix_cache: bool = True) -> None:
+        self.checkpoint, self.runtime = checkpoint, runtime
+        self.name, self.spec, self.tokenizer = checkpoint.name, checkpoint.spec, checkpoint.tokenizer
+        self._workspace = Workspace(self.spec.output_vocab_size)
+        self._prefix_cache = prefix_cache
+
+    def __repr__(self) -> str:
+        return f"<lmkiln.Model {self.name}: {self.num_parameters():,} parameters, {self.runtime}>"
+
+    @cached_property
+    def scheduler(self) -> Scheduler:
+        return Scheduler(self.runtime.executor(self.checkpoint), self._prefix_cache)
+
+    def num_parameters(self, non_embedding: bool = False) -> int:
+        return self.spec.num_parameters(non_embedding)
+
+    @overload
+    def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Generation: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def generate(self, prompt: Sequence[Prompt], **options: Unpack[GenerationOptions]) -> list[Generation]: ...
+
+    def generate(self, prompt: Any, **options: Unpack[GenerationOptions]) -> Generation | list[Generation]:
+        """Continue a prompt, or a list of prompts as one batch. Each gets the reply that it would get alone."""
+        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        several = isinstance(prompt, list | tuple) and bool(prompt) and not _is_whole(prompt[0])
+        requests = [self.request(each, **options) for each in (prompt if several else [prompt])]
+        streams = [Stream(self.scheduler, request) for request in requests]
+        try:
+            results = [stream.result() for stream in streams]
+        finally:
+            for stream in streams:
+                stream.close()
+        return results if several else results[0]
+
+    def stream(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Stream:
+        """The continuation of a prompt, in pieces of text as it is written."""
+        return Stream(self.scheduler, self.request(prompt, **options))
+
+    def request(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Request:
+        """A checked request, not yet handed to the scheduler."""
+        if not self.spec.causal:
+            raise UserError(f"{self.name} is an encoder: it can embed text, but not write any.")
+        for name in options.keys() - GenerationOptions.__annotations__.keys():
+            raise unknown("option", name, GenerationOptions.__annotations__)
+        defaults = self.checkpoint.manifest.sampling
+        sampling = defaults.replace(**{name: options.get(name) for name in type(defaults).model_fields})
+        max_tokens = _within(options.get("max_tokens"), "max_tokens", MOST_TOKENS)
+        seed = options.get("seed")
+        if seed is not None and not _is_whole(seed):
+            raise UserError(f"seed must be a whole number, not {seed!r}.")
+        tokens = self.prompt_tokens(prompt, options.get("markers", False))
+        request = Request(
+            tokens,
+            self.spec.context,
+            DEFAULT_MAX_TOKENS if max_tokens is None else max_tokens,
+            () if options.get("ignore_eos") else self.tokenizer.markers.ends,
+            Sampler(self._workspace, sampling, secrets.randbits(63) if seed is None else int(seed), tokens),
+            TextStream(self.tokenizer, tokens),
+            StopFilter(options.get("stop")),
+            _within(options.get("logprobs"), "logprobs", MOST_LOGPROBS),
+        )
+        if request.prompt_tokens_cut:
+            log.warning(
+                f"The prompt has {len(tokens)} tokens and the context is {self.spec.context}, "
+                f"so its first {request.prompt_tokens_cut} were cut."
+            )
+        return request
+
+    def prompt_tokens(self, prompt: Prompt, markers: bool = False) -> list[int]:
+        """Checked ids. An empty prompt stands for the start of a document."""
+        if isinstance(prompt, str) and len(prompt) > MOST_TOKENS:
+            raise UserError(f"The prompt has {len(prompt):,} characters, and the limit is {MOST_TOKENS:,}.")
+        tokens = self.tokenizer.encode(prompt, framed=True, markers=markers) if isinstance(prompt, str) else prompt
+        return self._checked(tokens) or [self.tokenizer.start]
+
+    def _checked(self, tokens: Iterable[Any]) -> list[int]:
+        try:
+            if isinstance(tokens, bytes):
+                raise TypeError
+            ids = list(map(operator.index, tokens))
+        except TypeError:
+            raise UserError("Expected a string or a flat list of whole token ids.") from None
+        check_chunk(self.spec, Chunk(ids, None), whole=False)
+        return ids
+
+    def logits(self, tokens: Prompt) -> np.ndarray:
+        """(tokens, vocabulary) float32: row i scores the token after the first i + 1."""
+        ids = self.prompt_tokens(tokens) if isinstance(tokens, str) else self._checked(tokens)
+        check_chunk(self.spec, Chunk(ids, None))
+        if not self.spec.causal:
+            raise UserError(f"{self.name} is an encoder, and has no logits. Use `embed`.")
+        logits, row = np.empty((len(ids), self.spec.output_vocab_size), np.float32), 0
+        for rows in reading.read(self.scheduler, ids):
+            logits[row : row + len(rows)] = rows
+            row += len(rows)
+        return logits
+
+    def evaluate(self, data: Any, column: str | None = None, encoding: str | None = None) -> dict[str, float]:
+        """Bits per byte and perplexity on files of text. Load with precision="f32" for the standard measure."""
+        from lmkiln.data.documents import Source, stream_documents
+        from lmkiln.data.tokens import ScoredText
+
+        if not self.spec.causal:
+            raise UserError(f"{self.name} is an encoder, so it gives text no probability.")
+        text = ScoredText.of(self.tokenizer, stream_documents(Source.find(data, column, encoding)))
+        count = int(text.counted.sum())
+        if not count:
+            raise UserError("There is no text to evaluate on.")
+        if text.tokens.max() >= self.scheduler.choices:
+            raise UserError(f"The text has the token id {text.tokens.max()}, which this model cannot predict.")
+        nats = reading.negative_log_likelihood(self.scheduler, text.tokens, text.counted, self.spec.context)
+        perplexity = exp(min(700, nats / count))
+        return {"bits_per_byte": nats / ln(2) / text.size, "perplexity": perplexity, "tokens": count, "bytes": text.size}
+
+
+def _is_whole(value: object) -> bool:
+    return isinstance(value, int | np.integer)
+
+
+def _within(value: Any, name: str, most: int) -> int | None:
+    if value is not None and not (_is_whole(value) and 0 <= value <= most):
+        raise UserError(f"{name} must be a whole number from 0 to {most}, not {value!r}.")
+    return None if value is None else int(value)

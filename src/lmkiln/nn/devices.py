@@ -1,0 +1,47 @@
+"""Which device and number format torch should use."""
+
+import logging
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from lmkiln.errors import UserError
+from lmkiln.hardware import check_device, has_nvidia_driver
+
+log = logging.getLogger(__name__)
+
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
+_CUDA_ADVICE = (
+    "An NVIDIA driver is present, but this torch was built without CUDA. To use the GPU, run "
+    "`pip uninstall torch` and install a CUDA build as pytorch.org/get-started shows."
+)
+
+
+def resolve_device(name: str) -> torch.device:
+    lacks_cuda_build = has_nvidia_driver() and torch.version.cuda is None
+    if check_device(name) == "auto":
+        if lacks_cuda_build:
+            log.warning(_CUDA_ADVICE)
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise UserError(_CUDA_ADVICE if lacks_cuda_build else f"There is no device {name} here. Use --device cpu.")
+    if device.type == "mps" and not torch.backends.mps.is_available():
+        raise UserError("There is no mps device here. Use --device cpu.")
+    return device
+
+
+def fast_precision(device: torch.device) -> str:
+    """16 bits where the hardware multiplies them natively. Emulated, they are slower than float32."""
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "f16"
+    if device.type == "cpu":
+        from lmkiln.jit.target import current_target
+
+        return "bf16" if "avx512bf16" in current_target().features else "f32"
+    return "f32"
+
+
+def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
+    return torch.autocast(device.type, torch.bfloat16 if precision == "f32" else DTYPES[precision], precision != "f32")

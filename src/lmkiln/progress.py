@@ -1,0 +1,99 @@
+"""Progress on stderr: a bar on a terminal, and elsewhere a line now and then."""
+
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+log = logging.getLogger(__name__)
+
+Update = Callable[[float, str], None]  # the share that is done, and a few words on it
+
+_BAR_SECONDS = 0.25
+_LINE_SECONDS = 5.0
+
+
+class _StderrHandler(logging.Handler):
+    """Looks sys.stderr up each time, since a progress bar replaces it to keep lines above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(record.getMessage(), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def notices(shown: bool = True) -> Iterator[None]:
+    """Show progress on stderr, unless the program has set up logging for itself."""
+    logger = logging.getLogger("lmkiln")
+    if not shown or logger.hasHandlers():
+        yield
+        return
+    handler, level = _StderrHandler(), logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+@contextmanager
+def progress_bar(title: str) -> Iterator[Update]:
+    """Silent unless lmkiln's log shows INFO. Work that is over at once shows nothing."""
+    started = shown = time.monotonic()
+    terminal = sys.stderr is not None and sys.stderr.isatty()
+    bar = None
+
+    def update(done: float, words: str) -> None:
+        nonlocal shown, bar
+        now = time.monotonic()
+        pause = _BAR_SECONDS if terminal else max(_LINE_SECONDS, (now - started) / 10)
+        if now - shown < pause or not log.isEnabledFor(logging.INFO):
+            return
+        shown = now
+        if not terminal:
+            log.info(f"{title} {done:4.0%}  {words}")
+            return
+        if bar is None:
+            from rich.console import Console
+            from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+            columns = (title, BarColumn(24), TaskProgressColumn(), TextColumn("{task.description}", markup=False))
+            bar = Progress(*columns, console=Console(stderr=True), auto_refresh=False, transient=True)
+            bar.start()
+            bar.add_task(words, total=1)
+        bar.update(bar.task_ids[0], completed=done, description=words, refresh=True)
+
+    try:
+        yield update
+    finally:
+        if bar is not None:
+            bar.stop()
+
+
+@contextmanager
+def counting_bytes(title: str, total: int) -> Iterator[Callable[[int], None]]:
+    with progress_bar(title) as update:
+        done = 0
+
+        def add(count: int) -> None:
+            nonlocal done
+            done += count
+            update(min(1.0, done / max(1, total)), f"{quantity(done)}B")
+
+        yield add
+
+
+def quantity(count: float) -> str:
+    """1234567 as 1.23M."""
+    for unit in ("", "k", "M", "G"):
+        if count < 999.5:
+            return f"{count:.3g}{unit}"
+        count /= 1000
+    return f"{count:.3g}T"
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{rest}s" if not minutes else f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"

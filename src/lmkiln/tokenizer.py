@@ -1,0 +1,171 @@
+"""Text to token ids and back."""
+
+import json
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import tokenizers
+from pydantic import BaseModel, ConfigDict, NonNegativeInt
+from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
+
+from lmkiln.errors import UserError, reading
+
+# Qwen 3.5's pattern, which llama.cpp knows as "qwen35". It keeps combining marks with their letters,
+# as Hindi and Thai need.
+WORD_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+END_OF_TEXT, TURN_START, TURN_END = MARKERS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
+SMALLEST_VOCABULARY = 256 + len(MARKERS)
+_USUAL_END_MARKERS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+
+
+class Markers(BaseModel):
+    """What a tokenizer's special tokens mean to a model."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    start: NonNegativeInt | None = None  # stands before a text, where a first token is needed
+    ends: tuple[NonNegativeInt, ...] = ()  # any of them ends a reply; the first one ends a document
+    chat_template: str | None = None
+
+
+class Tokenizer:
+    """A marker's spelling inside a text stays text, unless the caller asks otherwise."""
+
+    def __init__(self, backend: Any, markers: Markers | None = None) -> None:
+        backend.no_padding()
+        backend.no_truncation()
+        backend.encode_special_tokens = True
+        self.backend = backend
+        if markers is None:
+            found = (backend.token_to_id(spelling) for spelling in _USUAL_END_MARKERS)
+            ends = tuple(token for token in found if token is not None)[:1]
+            markers = Markers(start=ends[0] if ends else None, ends=ends)
+        self.markers = markers
+
+    @classmethod
+    def from_json(cls, text: str, markers: Markers | None = None) -> Self:
+        return cls(tokenizers.Tokenizer.from_str(text), markers)
+
+    @classmethod
+    def from_file(cls, path: Path, markers: Markers | None = None) -> Self:
+        with reading(path, "a tokenizer.json file"):
+            return cls.from_json(path.read_text("utf-8-sig"), markers)
+
+    @classmethod
+    def from_merges(
+        cls,
+        vocabulary: dict[str, int],
+        merges: Sequence[tuple[str, str]],
+        patterns: Sequence[str],
+        markers: Markers | None = None,
+        special: Iterable[str] = (),
+        normalized: bool = False,
+        whole_words: bool = False,
+    ) -> Self:
+        """Byte-level BPE over the pieces that `patterns` split off in turn, after NFC if `normalized`."""
+        backend = tokenizers.Tokenizer(models.BPE(vocabulary, list(merges), ignore_merges=whole_words))
+        if normalized:
+            backend.normalizer = normalizers.NFC()
+        splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in patterns]
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+        backend.decoder = decoders.ByteLevel()
+        backend.add_special_tokens(list(special))
+        return cls(backend, markers)
+
+    @classmethod
+    def train(cls, texts: Iterable[str], size: int, uncased: bool = False) -> Self:
+        """Byte-level BPE with at most `size` ids. It can spell any text, seen or not."""
+        if size < SMALLEST_VOCABULARY:
+            raise UserError(f"A vocabulary needs at least {SMALLEST_VOCABULARY} ids, for bytes and markers.")
+        backend = cls.from_merges({}, [], [WORD_PATTERN], normalized=True).backend
+        if uncased:
+            backend.normalizer = normalizers.Sequence([normalizers.NFC(), normalizers.Lowercase()])
+        trainer = trainers.BpeTrainer(
+            vocab_size=size,
+            min_frequency=2,
+            max_token_length=48,
+            special_tokens=list(MARKERS),
+            initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+            show_progress=False,
+        )
+        backend.train_from_iterator(texts, trainer)
+        return cls(backend)
+
+    def to_json(self) -> str:
+        return str(self.backend.to_str())
+
+    @cached_property
+    def description(self) -> dict[str, Any]:
+        return dict(json.loads(self.to_json()))
+
+    @cached_property
+    def size(self) -> int:
+        """One more than the highest id."""
+        return int(max(self.backend.get_vocab().values(), default=-1)) + 1
+
+    @cached_property
+    def start(self) -> int:
+        """What stands before a document: without such a marker, a line break."""
+        return [0, *self.encode("\n")][-1] if self.markers.start is None else self.markers.start
+
+    @cached_property
+    def special(self) -> dict[str, int]:
+        added = self.backend.get_added_tokens_decoder()
+        return {token.content: number for number, token in added.items() if token.special}
+
+    @cached_property
+    def byte_level(self) -> bool:
+        return isinstance(self.backend.decoder, decoders.ByteLevel)
+
+    @cached_property
+    def _marker_reader(self) -> Any:
+        return tokenizers.Tokenizer.from_str(self.to_json())
+
+    def encode(self, text: str, *, framed: bool = False, markers: bool = False) -> list[int]:
+        """`framed` adds the markers that the tokenizer puts around a text; `markers` reads those spelt in it."""
+        backend = self._marker_reader if markers else self.backend
+        return list(backend.encode(self._checked(text), add_special_tokens=framed).ids)
+
+    def encode_all(self, texts: Sequence[str], *, framed: bool = False) -> list[list[int]]:
+        encodings = self.backend.encode_batch_fast(list(map(self._checked, texts)), add_special_tokens=framed)
+        return [encoding.ids for encoding in encodings]
+
+    def _checked(self, text: str) -> str:
+        if self.backend.decoder is None and not self.backend.get_vocab_size():
+            raise UserError("This model came without a tokenizer. Add its tokenizer.json, or give token ids.")
+        if not isinstance(text, str):
+            raise UserError(f"Expected text, not {type(text).__name__}.")
+        if not text.isascii():
+            try:
+                text.encode()
+            except UnicodeEncodeError as error:
+                raise UserError(f"The text is not valid Unicode at character {error.start}.") from None
+        return text
+
+    def decode(self, tokens: Sequence[int], *, markers: bool = False) -> str:
+        return str(self.backend.decode(list(tokens), skip_special_tokens=not markers))
+
+
+class TextStream:
+    """Decodes a token at a time, holding back a character until all of its bytes have come."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = ()) -> None:
+        self._backend = tokenizer.backend
+        self._stream = decoders.DecodeStream(skip_special_tokens=True)
+        # Other decoders drop the space before a text's first word, so they must see that it is not the first.
+        for token in [] if tokenizer.byte_level else prompt[-4:]:
+            self.add(token)
+
+    def add(self, token: int) -> str:
+        try:
+            return self._stream.step(self._backend, token) or ""
+        except Exception:  # it has no narrower type, for bytes that change how earlier ones decode
+            self._stream = decoders.DecodeStream(skip_special_tokens=True)
+            return self._stream.step(self._backend, token) or ""

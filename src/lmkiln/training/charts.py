@@ -1,0 +1,31 @@
+"""The picture of a run's losses."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from lmkiln import storage
+
+
+def draw_losses(metrics: Sequence[Mapping[str, Any]], path: Path) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter
+
+    figure = Figure(figsize=(7, 4), dpi=110)
+    axes = figure.add_axes((0.09, 0.13, 0.88, 0.83))
+    late = []
+    for key, label, style in (("loss", "training", "-"), ("val_loss", "validation", "o-")):
+        points = [(record["tokens"], record[key]) for record in metrics if record.get(key) is not None]
+        if points:
+            axes.plot(*zip(*points, strict=True), style, label=label, linewidth=1.3, markersize=4)
+            late += [loss for _, loss in points[len(points) // 25 :]]
+    if late:  # the first steps' fall would flatten the rest
+        margin = 0.1 * (max(late) - min(late)) + 0.01
+        axes.set_ylim(min(late) - margin, max(late) + margin)
+        axes.legend(frameon=False)
+    axes.set(xlabel="tokens read", ylabel="loss (nats a token)")
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    with storage.replacing(path, durable=False) as partial:
+        figure.savefig(partial, format="png")

@@ -1,0 +1,38 @@
+"""What the device can do, as far as planning needs to know."""
+
+import time
+from math import log2
+
+import torch
+
+from lmkiln.hardware import usable_memory
+from lmkiln.nn.devices import DTYPES
+from lmkiln.training.plan import Machine
+from lmkiln.training.ranks import Ranks
+
+
+def describe(device: torch.device, precision: str, threads: int, ranks: Ranks, timed: bool) -> Machine:
+    memory = usable_memory() // ranks.local_count
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    peak = _peak_flops(device, precision, threads) if timed else None
+    return Machine(device.type, precision, threads, ranks.count, memory, peak)
+
+
+def _peak_flops(device: torch.device, precision: str, threads: int) -> float:
+    """The best of some matrix products, rounded to a half octave so that noise seldom changes a plan.
+
+    On a CPU one thread is timed: another process may be compiling kernels on the other cores just now.
+    """
+    size, cores = (384, threads) if device.type == "cpu" else (4096, 1)
+    matrix = torch.full((size, size), 0.01, device=device, dtype=DTYPES[precision])
+    before, best = torch.get_num_threads(), float("inf")
+    torch.set_num_threads(1)
+    try:
+        for _ in range(20):
+            start = time.perf_counter()
+            (matrix @ matrix)[0, 0].item()
+            best = min(best, time.perf_counter() - start)
+    finally:
+        torch.set_num_threads(before)
+    return float(cores * 2 ** (round(2 * log2(2 * size**3 / best)) / 2))

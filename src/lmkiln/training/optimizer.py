@@ -1,0 +1,160 @@
+"""Muon for the layers' matrices, and AdamW for everything else.
+
+Weights of one shape live in one stack, so an update is a few large operations instead of many small ones.
+Groups are independent, so that several threads can each update their own.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from lmkiln.training.settings import TrainSettings
+
+# Quintic steps that bring singular values near 1, from Amsel et al., "The Polar Express" (2025).
+_POLAR_STEPS = (
+    (8.1566, -22.4833, 15.8788),
+    (4.0429, -2.8089, 0.5000),
+    (3.8917, -2.7725, 0.5061),
+    (3.2858, -2.3681, 0.4645),
+    (2.3465, -1.7098, 0.4232),
+)
+_MOMENTUM = 0.95
+_ADAM_BETAS = (0.9, 0.99)
+
+
+def orthogonalise(x: Tensor) -> Tensor:
+    """For each of the matrices (count, rows, columns), about U @ V.T of its singular value decomposition."""
+    tall = x.shape[1] > x.shape[2]
+    for number, (linear, cubic, quintic) in enumerate(_POLAR_STEPS):
+        gram = x.mT @ x if tall else x @ x.mT
+        if number == 0:  # this bounds the largest singular value more tightly than the norm of x
+            bound = torch.linalg.matrix_norm(gram.float(), keepdim=True) * 1.04 + 1e-30
+            gram = (gram / bound).to(x.dtype)
+        factor = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
+        factor.diagonal(dim1=1, dim2=2).add_(linear)
+        if number == 0:
+            factor *= bound.rsqrt()
+        x = x @ factor if tall else factor @ x
+    return x
+
+
+class Group:
+    """Parameters as views of one flat tensor, with a flat gradient for each replica of the model."""
+
+    def __init__(self, members: Mapping[str, Sequence[nn.Parameter]], rate: float, decay: float) -> None:
+        self.rate, self.decay = rate, decay
+        self._shapes = {name: copies[0].shape for name, copies in members.items()}
+        self.weights = torch.cat([copies[0].detach().flatten() for copies in members.values()])
+        self.gradients = [torch.zeros_like(self.weights) for _ in next(iter(members.values()))]
+        self.momentum = torch.zeros_like(self.weights)
+        for replica, gradients in enumerate(self.gradients):
+            for (name, weight), (_, gradient) in zip(self._split(self.weights), self._split(gradients), strict=True):
+                members[name][replica].data, members[name][replica].grad = weight, gradient
+
+    def _split(self, flat: Tensor) -> Iterator[tuple[str, Tensor]]:
+        parts = flat.split([shape.numel() for shape in self._shapes.values()])
+        return ((name, part.view(shape)) for (name, shape), part in zip(self._shapes.items(), parts, strict=True))
+
+    def gather(self) -> Tensor:
+        """Sum the replicas' gradients into the first, and return its squared norm."""
+        total, *others = self.gradients
+        for other in others:
+            total += other
+        return total @ total
+
+    def update(self, step: int, schedule: float, scale: Tensor) -> None:
+        """`schedule` multiplies the learning rate, and `scale` the gradient, which this uses up."""
+        if self.decay:
+            self.weights.mul_(1 - self.rate * schedule * self.decay)
+        self._descend(self.gradients[0].mul_(scale), step, self.rate * schedule)
+
+    def _descend(self, gradient: Tensor, step: int, rate: float) -> None:
+        raise NotImplementedError
+
+    def state(self) -> dict[str, Tensor]:
+        """By parameter, so that a run can go on with other groups, on another device."""
+        return {f"{name}/momentum": part for name, part in self._split(self.momentum)}
+
+
+class AdamW(Group):
+    def __init__(self, members: Mapping[str, Sequence[nn.Parameter]], rate: float, decay: float) -> None:
+        super().__init__(members, rate, decay)
+        self.variance = torch.zeros_like(self.weights)
+
+    def _descend(self, gradient: Tensor, step: int, rate: float) -> None:
+        first, second = _ADAM_BETAS
+        self.momentum.lerp_(gradient, 1 - first)
+        self.variance.mul_(second).addcmul_(gradient, gradient, value=1 - second)
+        deviation = torch.sqrt(self.variance, out=gradient).add_(1e-10)
+        self.weights.addcdiv_(self.momentum, deviation, value=-rate * (1 - second**step) ** 0.5 / (1 - first**step))
+
+    def state(self) -> dict[str, Tensor]:
+        return super().state() | {f"{name}/variance": part for name, part in self._split(self.variance)}
+
+
+class Muon(Group):
+    """With NorMuon's evening-out of the update between neurons (Li et al., 2025)."""
+
+    def __init__(
+        self, members: Mapping[str, Sequence[nn.Parameter]], rate: float, decay: float, dtype: torch.dtype
+    ) -> None:
+        super().__init__(members, rate, decay)
+        rows, columns = next(iter(self._shapes.values()))
+        self._stack, self._dtype = (len(members), rows, columns), dtype
+        self._across = 2 if rows >= columns else 1
+        self.variance = self.weights.new_zeros(self._stack).mean(self._across, keepdim=True)
+
+    def _descend(self, gradient: Tensor, step: int, rate: float) -> None:
+        momentum = min(_MOMENTUM, 0.85 + step / 2000)
+        self.momentum.lerp_(gradient, 1 - momentum)
+        gradient = gradient.view(self._stack)
+        gradient.lerp_(self.momentum.view(self._stack), momentum)  # Nesterov's look-ahead
+        update = gradient.copy_(orthogonalise(gradient.to(self._dtype)))
+        energy = torch.linalg.vector_norm(update, dim=self._across, keepdim=True).square_()
+        self.variance.lerp_(energy, max(0.05, 1 / step))
+        factors = (self.variance + 1e-12).rsqrt_()
+        factors *= (energy.sum((1, 2), True) / ((energy * factors**2).sum((1, 2), True) + 1e-20)).sqrt_()
+        _, rows, columns = self._stack
+        self.weights.view(self._stack).addcmul_(update, factors, value=-rate * max(1, rows / columns) ** 0.5)
+
+    def state(self) -> dict[str, Tensor]:
+        variances = zip(self._shapes, self.variance, strict=True)
+        return super().state() | {f"{name}/variance": part for name, part in variances}
+
+
+def make_groups(replicas: Sequence[nn.Module], settings: TrainSettings) -> list[list[Group]]:
+    """A list of groups for each replica's thread, of about equal cost. The replicas come to share weights."""
+    trained = {
+        name: [replica.get_parameter(name) for replica in replicas]
+        for name, parameter in replicas[0].named_parameters()
+        if parameter.requires_grad
+    }
+
+    def role(name: str) -> tuple[str, tuple[int, ...]]:
+        shape = tuple(trained[name][0].shape)
+        if len(shape) != 2:
+            return "vector", ()
+        if "layers." not in name and "residual." not in name:
+            return "table", ()
+        return ("muon", shape) if settings.optimizer == "muon" else ("matrix", ())
+
+    def cost(name: str) -> int:
+        weight = trained[name][0]
+        return weight.numel() * (1 + (min(weight.shape) // 32 if role(name)[0] == "muon" else 0))
+
+    shares: list[dict[tuple[str, tuple[int, ...]], dict[str, list[nn.Parameter]]]] = [{} for _ in replicas]
+    loads = [0] * len(replicas)
+    for name in sorted(trained, key=cost, reverse=True):
+        thread = loads.index(min(loads))
+        loads[thread] += cost(name)
+        shares[thread].setdefault(role(name), {})[name] = trained[name]
+
+    def group(kind: str, members: dict[str, list[nn.Parameter]]) -> Group:
+        if kind == "muon":
+            dtype = torch.bfloat16 if settings.precision == "bf16" else torch.float32
+            return Muon(members, settings.lr, settings.weight_decay, dtype)
+        rate = settings.lr if kind == "matrix" else settings.adam_lr
+        return AdamW(members, rate, 0.0 if kind == "vector" else settings.weight_decay)
+
+    return [[group(kind, members) for (kind, _), members in share.items()] for share in shares]

@@ -1,0 +1,71 @@
+"""The processes of a run that torchrun started. Alone, every method does the obvious thing."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from lmkiln.errors import UserError
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    count: int = 1
+    local_count: int = 1  # on this machine
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def from_leader(self, decide: Callable[[], Result]) -> Result:
+        """Run `decide` in the first process. All get its result, or its complaint."""
+        if self.count == 1:
+            return decide()
+        outcome: list[Any] = [None]
+        if self.leads:
+            try:
+                outcome = [decide()]
+            except UserError as error:
+                outcome = [error]
+        dist.broadcast_object_list(outcome, device=torch.device("cpu"))
+        if isinstance(outcome[0], UserError):
+            raise outcome[0]
+        result: Result = outcome[0]
+        return result
+
+    def total(self, values: torch.Tensor) -> torch.Tensor:
+        if self.count > 1:
+            dist.all_reduce(values)
+        return values
+
+    def greatest(self, *values: float) -> list[float]:
+        """On the CPU, so that a GPU is not waited for."""
+        if self.count == 1:
+            return list(values)
+        agreed = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(agreed, dist.ReduceOp.MAX)
+        return agreed.tolist()
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[tuple[Ranks, torch.device]]:
+    """Join the other processes, if there are any, and take this one's GPU."""
+    count = int(os.environ.get("WORLD_SIZE", 1))
+    if count == 1:
+        yield Ranks(), device
+        return
+    if device.type == "cuda":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield Ranks(dist.get_rank(), count, int(os.environ.get("LOCAL_WORLD_SIZE", 1))), device
+    finally:
+        dist.destroy_process_group()

@@ -1,0 +1,107 @@
+"""The CPU executor against the PyTorch model."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import random_model, random_tokens, random_weights, specs, tiny_spec
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lmkiln.cpu.executor import CpuExecutor
+from lmkiln.errors import UserError
+from lmkiln.executor import PRECISIONS, Chunk
+from lmkiln.jit.target import available_targets
+from lmkiln.presets import PRESETS
+from lmkiln.weights import Weights
+
+
+def executor_for(spec, precision="f32", threads=2):
+    return CpuExecutor(spec, Weights.of(random_weights(spec)), precision, threads)
+
+
+@torch.no_grad()
+def true_logits(spec, tokens):
+    return random_model(spec)(torch.tensor([tokens]))[0].numpy()
+
+
+def read_in_pieces(executor, tokens, sizes):
+    cache, rows = executor.new_cache(len(tokens)), []
+    while cache.length < len(tokens):
+        piece = tokens[cache.length :][: sizes[len(rows) % len(sizes)]]
+        rows.append(executor.run([Chunk(piece, cache, len(piece))]).copy())
+    return np.concatenate(rows)
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+@given(specs(), st.integers(1, 70), st.lists(st.integers(1, 40), min_size=1, max_size=3), st.integers(1, 3))
+@settings(max_examples=120)
+def test_float32_gives_the_torch_logits_for_any_architecture(spec, length, sizes, threads):
+    tokens = random_tokens(spec, length).tolist()
+    actual = read_in_pieces(executor_for(spec, threads=threads), tokens, sizes if spec.causal else [length])
+    np.testing.assert_allclose(actual, true_logits(spec, tokens), atol=1e-4, rtol=1e-4)
+
+
+@given(specs(widths=st.integers(24, 150)), st.sampled_from([("int8", 0.07), ("bf16", 0.04), ("int4", 0.5)]))
+@settings(max_examples=80)
+def test_lower_precisions_stay_near_for_any_architecture(spec, case):
+    (precision, tolerance), tokens = case, random_tokens(spec, 67).tolist()
+    actual = executor_for(spec, precision).run([Chunk(tokens, None, len(tokens))])
+    assert relative_error(actual, true_logits(spec, tokens)) < tolerance
+
+
+@pytest.mark.parametrize("target", available_targets())
+def test_every_instruction_set_of_this_cpu_agrees_with_torch(target, monkeypatch):
+    monkeypatch.setenv("LMKILN_CPU", target)
+    for preset in ("kiln", "gpt2", "gated"):
+        spec = tiny_spec(preset, width=144, heads=3, context=80)
+        tokens = random_tokens(spec, 80).tolist()
+        for precision, tolerance in [("f32", 1e-5), ("int8", 0.03), ("int4", 0.25)]:
+            actual = read_in_pieces(executor_for(spec, precision), tokens, [1, 2, 3, 4, 5, 6, 47])
+            assert relative_error(actual, true_logits(spec, tokens)) < tolerance, (preset, precision)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_result_does_not_depend_on_neighbours_chunks_or_threads(preset, precision):
+    spec = tiny_spec(preset, context=400, heads=4, kv_heads=2)
+    texts = [random_tokens(spec, length, seed=length).tolist() for length in (1, 20, 333, 7)]
+    single, team = executor_for(spec, precision, threads=1), executor_for(spec, precision, threads=3)
+    alone = [read_in_pieces(single, text, [1])[-1] for text in texts]
+    np.testing.assert_array_equal(team.run([Chunk(text, team.new_cache(400)) for text in texts]), alone)
+    np.testing.assert_array_equal(team.run([Chunk(text, None) for text in texts]), alone)
+
+
+def test_embeddings_can_stand_in_for_tokens_and_final_states_for_logits():
+    spec = tiny_spec("bark", width=40, output_vocab_size=77)
+    executor, tokens = executor_for(spec), random_tokens(spec, 9).tolist()
+    chunks = [Chunk(tokens[:4], None, 1), Chunk(executor.embeddings(tokens), executor.new_cache(9), 3)]
+    expected = random_model(spec).hidden(torch.tensor([tokens]))[0, [3, 6, 7, 8]].detach()
+    np.testing.assert_allclose(executor.run(chunks, hidden=True), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "capacity", "message"),
+    [
+        ([300], 8, "300 is outside"),
+        ([0, -1], 8, "-1 is outside"),
+        ([], 8, "0 tokens"),
+        ([0] * 9, 8, "context of 8"),
+        ([0] * 33, 64, "context of 32"),
+        (np.zeros((2, 65), np.float32), 8, "shape"),
+    ],
+)
+def test_bad_input_never_reaches_a_kernel(inputs, capacity, message):
+    executor = executor_for(tiny_spec())
+    with pytest.raises(UserError, match=message):
+        executor.run([Chunk(inputs, executor.new_cache(capacity))])
+
+
+def test_weights_that_are_not_numbers_are_refused():
+    spec = tiny_spec()
+    weights = random_weights(spec)
+    weights["layers.1.mlp.up.weight"][3, 4] = np.nan
+    with pytest.raises(UserError, match=r"layers\.1\.mlp\.up\.weight holds NaN"):
+        CpuExecutor(spec, Weights.of(weights), "int8", 1)
