@@ -16,3 +16,19 @@ os.environ["LMKILN_CACHE"] = str(Path(__file__).parents[1] / "build" / "test-cac
 @pytest.fixture(scope="session")
 def fixtures():
     return Path(__file__).parent / "fixtures"
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command in this process, and return its exit status, stdout and stderr."""
+    from lmkiln.cli import main
+
+    def run(*arguments):
+        status = 0
+        try:
+            main([str(argument) for argument in arguments])
+        except SystemExit as leaving:
+            status = leaving.code
+        return status, *capsys.readouterr()
+
+    return run

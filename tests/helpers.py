@@ -1,12 +1,20 @@
 """Random models for tests."""
 
+from functools import cache
+from pydoc_data.topics import topics
+
 import numpy as np
 import torch
 from hypothesis import strategies as st
 
+from lmkiln.checkpoint import Checkpoint, Manifest
+from lmkiln.model import Model
 from lmkiln.nn import Transformer
 from lmkiln.presets import make_spec
+from lmkiln.runtime import Runtime
 from lmkiln.spec import Spec
+from lmkiln.tokenizer import Tokenizer
+from lmkiln.weights import Weights
 
 RESIDUALS = Spec.model_fields["residual"].annotation.__args__
 
@@ -67,3 +75,27 @@ def specs(draw, widths=st.integers(4, 150), head_sizes=st.integers(1, 40), **fix
     }
     flags = {name: pick(True, False) for name in ("qk_norm", "qkv_bias", "out_bias", "mlp_bias", "causal")}
     return Spec(**settings | flags | fixed)
+
+
+TEXT = "".join(f"The {a} {b} the {c}.\n" for a in ("fox", "dog", "café") for b in ("sees", "likes") for c in range(40))
+
+
+@cache
+def tiny_tokenizer():
+    return Tokenizer.train([TEXT], 300)
+
+
+def tiny_checkpoint(spec, tokenizer=None, weights=None, **manifest):
+    tokenizer = tokenizer or tiny_tokenizer()
+    manifest = Manifest(model=spec, markers=tokenizer.markers, **manifest)
+    return Checkpoint("tiny", manifest, tokenizer, Weights.of(weights or random_weights(spec)))
+
+
+def tiny_model(preset="kiln", precision="f32", backend=None, prefix_cache=True, **settings):
+    spec = tiny_spec(preset, **settings)
+    return Model(tiny_checkpoint(spec), Runtime.choose(spec, precision, "cpu", 2, backend), prefix_cache)
+
+
+def english(size):
+    """Real prose that ships with Python."""
+    return "\n\n".join(dict.fromkeys(topics.values()))[:size]

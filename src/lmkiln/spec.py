@@ -70,7 +70,7 @@ class Spec(BaseModel):
 
     def replace(self, **changes: Any) -> "Spec":
         """A checked copy with other settings. Those that were derived are not derived again."""
-        return validated(Spec, self.model_dump() | expand_shorthands(changes), "model")
+        return validated(Spec, self.model_dump() | expand_shorthands({"norm": self.norm} | changes), "model")
 
     @property
     def qkv_widths(self) -> tuple[int, int, int]:

@@ -115,6 +115,11 @@ class Tokenizer:
         """What stands before a document: without such a marker, a line break."""
         return [0, *self.encode("\n")][-1] if self.markers.start is None else self.markers.start
 
+    def named_markers(self) -> dict[str, str]:
+        """Their spellings, under the names that chat templates and transformers use."""
+        tokens = {"bos_token": self.markers.start, "eos_token": next(iter(self.markers.ends), None)}
+        return {name: self.backend.id_to_token(token) for name, token in tokens.items() if token is not None}
+
     @cached_property
     def special(self) -> dict[str, int]:
         added = self.backend.get_added_tokens_decoder()

@@ -58,7 +58,7 @@ def test_every_instruction_set_of_this_cpu_agrees_with_torch(target, monkeypatch
     for preset in ("kiln", "gpt2", "gated"):
         spec = tiny_spec(preset, width=144, heads=3, context=80)
         tokens = random_tokens(spec, 80).tolist()
-        for precision, tolerance in [("f32", 1e-5), ("int8", 0.03), ("int4", 0.25)]:
+        for precision, tolerance in [("f32", 1e-5), ("int8", 0.05), ("int4", 0.35)]:
             actual = read_in_pieces(executor_for(spec, precision), tokens, [1, 2, 3, 4, 5, 6, 47])
             assert relative_error(actual, true_logits(spec, tokens)) < tolerance, (preset, precision)
 

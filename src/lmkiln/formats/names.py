@@ -173,3 +173,9 @@ def bert_layout(spec: Spec) -> Layout:
     }
     fixed = {f"{our}.{kind}": f"{their}.LayerNorm.{kind}" for our, their in pairs for kind in ("weight", "bias")}
     return Layout(modules, "encoder.layer.{}.", ignored=r"^(pooler|cls)\.|position_ids|token_type", fixed=fixed)
+
+
+def with_zero_biases(spec: Spec, weights: Weights) -> Weights:
+    """`weights` for a stock `spec` that has biases where they have none."""
+    shapes = spec.tensors()
+    return Weights(shapes, lambda name: weights.read(name) if name in weights else np.zeros(shapes[name]))

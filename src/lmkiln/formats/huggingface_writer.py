@@ -1,0 +1,50 @@
+"""Writing a folder that stock transformers loads."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from lmkiln import checkpoint as folders
+from lmkiln.checkpoint import Checkpoint
+from lmkiln.errors import unknown
+from lmkiln.formats import model_card, names
+from lmkiln.formats.families import config_from_spec, spec_from_config
+from lmkiln.formats.names import with_zero_biases
+
+_DTYPES: dict[str, Any] = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
+
+
+def write_huggingface(checkpoint: Checkpoint, out: Path, precision: str) -> None:
+    if precision not in _DTYPES:
+        raise unknown("precision for a Hugging Face folder", precision, _DTYPES)
+    config, tokenizer = config_from_spec(checkpoint.spec), checkpoint.tokenizer
+    stock = spec_from_config(config, "the export")
+    layout = names.GPT2 if config["model_type"] == "gpt2" else names.LLAMA
+    markers, sampling = tokenizer.markers, checkpoint.manifest.sampling
+    ends = list(markers.ends)
+    ids = {"bos_token_id": markers.start, "eos_token_id": ends if len(ends) > 1 else ends[0] if ends else None}
+    generation: dict[str, Any] = {"do_sample": sampling.temperature > 0, "repetition_penalty": sampling.repetition_penalty}
+    if sampling.temperature:
+        generation |= sampling.model_dump(exclude=set() if sampling.min_p else {"min_p"})
+    # The generic class takes tokenizer.json as it is; a family's own class would put its own rules in.
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+    settings |= {"model_max_length": stock.context, "model_input_names": ["input_ids", "attention_mask"]}
+    settings |= tokenizer.named_markers() | {"pad_token": tokenizer.named_markers().get("eos_token")}
+    files = {
+        "config.json": config | ids | {"dtype": np.dtype(_DTYPES[precision]).name},
+        "generation_config.json": generation | ids,
+        "tokenizer_config.json": settings,
+    }
+    texts = {name: json.dumps(content, indent=2, ensure_ascii=False) + "\n" for name, content in files.items()}
+    texts |= {"tokenizer.json": tokenizer.to_json(), "README.md": model_card.markdown(checkpoint)}
+    if markers.chat_template:
+        texts["chat_template.jinja"] = markers.chat_template
+    with folders.new_folder(out) as folder:
+        for name, text in texts.items():
+            (folder / name).write_text(text, encoding="utf-8", newline="\n")
+        theirs = layout.to_theirs(stock, with_zero_biases(stock, checkpoint.weights))
+        tensors = {name: tensor.astype(_DTYPES[precision], copy=False) for name, tensor in theirs}
+        folders.write_tensors(folder / "model.safetensors", tensors, {"format": "pt"})

@@ -1,0 +1,156 @@
+"""Files as people really save them give the same documents as clean ones."""
+
+import csv
+import datetime
+import gzip
+import io
+import json
+import unicodedata
+
+import openpyxl
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+
+from lmkiln import UserError
+from lmkiln.data.documents import END, Source, stream_documents
+
+PORTUGUESE = "Não há coração que não sinta a emoção de uma canção à noite.\nA avó pôs o pão na mesa — é verdade!\n" * 4
+VIETNAMESE = "Tiếng Việt là ngôn ngữ của người Việt và là ngôn ngữ chính thức tại Việt Nam.\n" * 4
+CHINESE = "汉语是世界上使用人数最多的语言之一，也是联合国的正式语言。\n" * 4
+TEXTS = ['He said "hi", then; left', "two\nlines", "007", "NA", "Việt 🐕 | tab\there"]
+
+
+def documents(*paths, **options):
+    return [part.decode() for part in b"".join(stream_documents(Source.find(paths, **options))).split(END)[:-1]]
+
+
+def written(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def as_cp1258(text):
+    """Windows keeps the vowel whole and adds the tone as a second character."""
+    tones = "\u0300\u0301\u0303\u0309\u0323"
+    letters = (unicodedata.normalize("NFD", letter) for letter in text)
+    split = ("".join(sorted(parts, key=tones.__contains__)) for parts in letters)
+    return "".join(unicodedata.normalize("NFC", parts.rstrip(tones)) + parts[len(parts.rstrip(tones)) :] for parts in split).encode("cp1258")
+
+
+@pytest.mark.parametrize(
+    ("text", "encode"),
+    [
+        (VIETNAMESE, lambda text: text.encode("utf-8-sig")),
+        (VIETNAMESE, lambda text: text.replace("\n", "\r\n").encode("utf-16")),
+        (CHINESE, lambda text: text.encode("utf-16-le")),
+        (PORTUGUESE, lambda text: text.encode("cp1252")),
+        (VIETNAMESE, as_cp1258),
+        (CHINESE, lambda text: text.encode("gb18030")),
+        ("plain text\n" * 200_000 + "Việt", str.encode),
+        ("ệ" * 800_000, str.encode),
+    ],
+    ids=["bom", "utf-16", "utf-16 bare", "cp1252", "cp1258", "gb18030", "late", "split between reads"],
+)
+def test_encodings(text, encode, tmp_path):
+    assert documents(written(tmp_path / "a.txt", encode(text))) == [text]
+    assert documents(written(tmp_path / "a.TXT.GZ", gzip.compress(encode(text)))) == [text]
+
+
+def test_a_wrong_encoding_is_an_error_with_its_line(tmp_path):
+    with pytest.raises(UserError, match=r"a\.txt, line 3: this is not utf-8"):
+        documents(written(tmp_path / "a.txt", b"one\ntwo\ncaf\xe9\n"), encoding="utf-8")
+
+
+def delimited(rows, **dialect):
+    csv.writer(buffer := io.StringIO(), **dialect).writerows(rows)
+    return buffer.getvalue()
+
+
+def workbook(**sheets):
+    book = openpyxl.Workbook()
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def as_parquet(records):
+    parquet.write_table(pa.Table.from_pylist(records), buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+GRID = [["id", "text"], *([number, text] for number, text in enumerate(TEXTS))]
+RECORDS = [{"id": number, "Text": text} for number, text in enumerate(TEXTS)]
+FILES = {
+    "clean.csv": delimited(GRID),
+    "semicolons.csv": delimited(GRID, delimiter=";"),
+    "hint.csv": "sep=|\n" + delimited(GRID, delimiter="|"),
+    "tabs.tsv": delimited(GRID, delimiter="\t").encode("utf-16"),
+    "title.csv": delimited([["Our notes, 2024"], [], [" ID ", "TEXT "], *GRID[1:3], ["", ""], *GRID[3:], []], delimiter=";"),
+    "padded title.csv": delimited([["Notes", "", ""], *([*row, ""] for row in GRID)]),
+    "unnamed index.csv": delimited([["", "text"], *GRID[1:]]),
+    "one column.csv": delimited([row[1:] for row in GRID]),
+    "other name.csv": delimited([["n", "Nội dung"], *GRID[1:]]),
+    "rows.jsonl": "\r\n\n".join(json.dumps(record, ensure_ascii=False) for record in RECORDS),
+    "rows.jsonl.gz": gzip.compress("\n".join(map(json.dumps, RECORDS)).encode()),
+    "list.json": json.dumps(RECORDS, indent=1),
+    "strings.json": json.dumps(TEXTS),
+    "wrapped.json": json.dumps({"version": 2, "data": RECORDS}),
+    "lines.json": "\n".join(map(json.dumps, RECORDS)),
+    "rows.parquet": as_parquet(RECORDS),
+    "sheets.xlsx": workbook(first=[["Title"], [], *GRID[:3]], second=[GRID[0], [], *GRID[3:]]),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_tables(name, tmp_path):
+    assert documents(written(tmp_path / name, FILES[name])) == TEXTS
+
+
+def test_numbers_and_dates_in_cells_read_as_they_are_shown(tmp_path):
+    cells = [7, 0.1 + 0.2, 12345678901234, datetime.date(2024, 3, 9), True]
+    path = written(tmp_path / "a.xlsx", workbook(only=[["text"], *([cell] for cell in cells)]))
+    assert documents(path) == ["7", "0.3", "12345678901234", "2024-03-09", "TRUE"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "left,right\nsome words,more words\n", "--column: left, right"),
+        ("a.csv", "id,text\n1,fine\n2,too, many\n3,fine\n", "line 3: 3 cells under 2"),
+        ("a.csv", 'id,text\n1,"open\n2,fine\n', "line 2: a quote"),
+        ("a.jsonl", '{"text": "a"}\n{"text": \n', "line 2"),
+        ("a.jsonl", '{"text": ["a"]}\n', "holds a list"),
+        ("a.xlsx", "not a workbook", "cannot be read as a spreadsheet"),
+        ("a.parquet", "not parquet", "cannot be read as Parquet"),
+        ("a.txt.gz", gzip.compress(b"text " * 100)[:-12], "cannot be read"),
+        ("a.png", b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "is not text"),
+    ],
+)
+def test_what_cannot_be_read_names_its_file_and_cause(name, content, message, tmp_path):
+    with pytest.raises(UserError, match=message) as raised:
+        documents(written(tmp_path / name, content))
+    assert name in str(raised.value)
+
+
+def test_a_column_can_be_named(tmp_path):
+    path = written(tmp_path / "a.csv", "Left,Right\nsome words,more words\n")
+    assert documents(path, column="right") == ["more words"]
+    with pytest.raises(UserError, match="Did you mean 'right'"):
+        documents(path, column="rigth")
+
+
+def test_folders_and_globs_skip_what_is_not_text_and_count_it(tmp_path, caplog):
+    files = {"b.md": "# B", "sub/a.py": "x = 1", ".git/config": "secret", ".env": "secret", "model/lmkiln.json": "{}"}
+    files |= {"logo.png": b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "package.json": '{"name": "one", "main": "two"}'}
+    for name, content in files.items():
+        written(tmp_path / name, content)
+    assert documents(tmp_path, tmp_path / "b.md") == ["# B", "x = 1"]
+    assert "Left out 2 of 4 files" in caplog.text
+    assert documents(tmp_path / "**" / "*.py") == ["x = 1"]
+    with pytest.raises(UserError, match="no file or folder"):
+        documents(tmp_path / "*.rst")
