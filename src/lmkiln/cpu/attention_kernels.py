@@ -1,13 +1,20 @@
-"""Attention over the cache, a key head at a time, for the query heads and rows that share it."""
+"""Attention over the cache, a key head at a time, for the query heads and rows that share it.
+
+With quantised weights on x86, the cache holds int16 with a scale for each key and each value, and neighbours
+in depth are paired: such products run at twice the speed of float32, and are as exact as float16 storage.
+The functions for the two kinds of cache are told apart by the pointer `cached`, which is to int32 for pairs.
+"""
 
 from lmkiln.cpu.instructions import BLOCK, CACHE, END, FIRST, POSITION, QUERY_TILE, ROW_FIELDS, Attention
 from lmkiln.jit.abi import F32, LANES, Real
-from lmkiln.jit.maths import LOWEST, clear, copy, exp, prepare_head
+from lmkiln.jit.maths import LOWEST, clear, copy, dot, exp, nearest, prepare_head
 from lmkiln.jit.matmul import matmul
 from lmkiln.jit.vector import (
+    absolute,
     first_lanes,
     floats,
     given,
+    holds,
     inlined,
     inverse_root,
     item_size,
@@ -21,6 +28,10 @@ from lmkiln.jit.vector import (
     where,
 )
 
+# No sum can overflow int32: a query and a key have this length, and BLOCK weights up to it meet smaller values.
+_FULL = 32_000.0
+_FULL_VALUE = 1023.0
+
 
 @inlined
 def _prepare(op: Attention, target: F32, row: int, head: int, gain: F32, scale: float) -> None:
@@ -30,91 +41,136 @@ def _prepare(op: Attention, target: F32, row: int, head: int, gain: F32, scale: 
 
 
 @inlined
-def _keys_of(op: Attention, row: int, kv_head: int, real: Real) -> Real:
-    """In the first block of the row's cache."""
-    return view(op.table[row * ROW_FIELDS + CACHE], real) + (op.layer_offset + kv_head * 2 * BLOCK * op.head_size)
-
-
-@kernel
-def _store(op: Attention, row: int, kv_head: int, scratch: F32, real: Real) -> None:
-    size, fields = op.head_size, op.table + row * ROW_FIELDS
-    block, slot = divmod(fields[FIRST] + fields[POSITION], BLOCK)
-    keys = _keys_of(op, row, kv_head, real) + block * op.block_stride
-    _prepare(op, scratch, row, op.heads + kv_head, op.k_gain, 1.0)
-    converted = view(scratch + size, real)
-    copy(converted, scratch, size)
-    for index in range(size):
-        if item_size(real) == 2:
-            view(keys, "i16")[index * BLOCK + slot] = view(converted, "i16")[index]
-        else:
-            keys[index * BLOCK + slot] = converted[index]
-    values = op.qkv + (row * op.qkv_stride + (op.heads + op.kv_heads + kv_head) * size)
-    copy(keys + (BLOCK + slot) * size, values, size)
+def _to_shorts(target: F32, source: F32, count: int, factor: float) -> None:
+    for index in range(0, count, LANES):
+        store(view(target, "i16"), index, nearest(load(source, index), factor))
 
 
 @inlined
-def _softmax(scores: F32, count: int, padded: int) -> float:
-    """Replace the first `count` scores by weights and the rest by zeros. Return the weights' sum."""
-    last = (count - 1) & -LANES
-    peaks = where(first_lanes(count - last), load(scores, last), LOWEST)
-    store(scores, last, peaks)
-    for index in range(0, last, LANES):
-        peaks = maximum(peaks, load(scores, index))
-    peak, sums = largest(peaks), floats(0.0)
-    for index in range(0, last + LANES, LANES):
-        weights = exp(load(scores, index) - peak)
-        store(scores, index, weights)
-        sums += weights
-    clear(scores + (last + LANES), padded - last - LANES)
-    return total(sums)
+def _to_full_length(head: F32, size: int) -> float:
+    """Turn a query or key into int16 in place, and return its scale."""
+    factor = _FULL * inverse_root(dot(head, head, size) + 1e-30)
+    _to_shorts(head, head, size, factor)
+    return 1 / factor
+
+
+@inlined
+def _block(op: Attention, row: int, kv_head: int, block: int, cached: Real) -> tuple[Real, Real, F32]:
+    """The keys, values and scales in one block of a row's cache."""
+    size = 2 if holds(cached, "i32") else item_size(cached)
+    at = op.layer_offset + kv_head * op.head_stride + block * op.block_stride
+    keys, part = op.table[row * ROW_FIELDS + CACHE] + at * size, BLOCK * op.head_size * size
+    return view(keys, cached), view(keys + part, cached), view(keys + 2 * part, "f32")
 
 
 @kernel
-def _attend(op: Attention, row: int, rows: int, kv_head: int, queries: F32, real: Real) -> None:
+def _store(op: Attention, row: int, kv_head: int, key: F32, cached: Real) -> None:
+    size, fields = op.head_size, op.table + row * ROW_FIELDS
+    block, slot = divmod(fields[FIRST] + fields[POSITION], BLOCK)
+    keys, values, scales = _block(op, row, kv_head, block, cached)
+    value = op.qkv + (row * op.qkv_stride + (op.heads + op.kv_heads + kv_head) * size)
+    _prepare(op, key, row, op.heads + kv_head, op.k_gain, 1.0)
+    if not holds(cached, "i32"):
+        for index in range(size):
+            keys[index * BLOCK + slot] = key[index]
+        copy(values + slot * size, value, size)
+        return
+    scales[slot] = _to_full_length(key, size)
+    for index in range(size >> 1):
+        keys[index * BLOCK + slot] = view(key, cached)[index]
+    peaks = floats(1e-30)
+    for index in range(0, size, LANES):
+        peaks = maximum(peaks, absolute(load(value, index)))
+    scales[BLOCK + slot] = largest(peaks) / _FULL_VALUE
+    _to_shorts(key, value, size, _FULL_VALUE / largest(peaks))
+    pairs = view(values + (slot >> 1) * size, "i16") + (slot & 1)
+    for index in range(size):  # one at a time, since another thread may be writing the other halves
+        pairs[2 * index] = view(key, "i16")[index]
+
+
+@inlined
+def _softmax(scores: F32, count: int, padded: int, scales: tuple[float, F32, F32], cached: Real) -> float:
+    """Replace the first `count` scores by weights and the rest by zeros. Return what to scale their mix by."""
+    query_scale, key_scales, value_scales = scales
+    paired, last, peaks = holds(cached, "i32"), (count - 1) & -LANES, floats(LOWEST)
+    for index in range(0, count, LANES):
+        score = load(scores, index) * load(key_scales, index) if paired else load(scores, index)
+        if index == last:
+            score = where(first_lanes(count - last), score, LOWEST)
+        store(scores, index, score)
+        peaks = maximum(peaks, score)
+    peak, sums, peaks = largest(peaks), floats(0.0), floats(1e-30)
+    for index in range(0, count, LANES):
+        weights = exp((load(scores, index) - peak) * query_scale)
+        sums += weights
+        if paired:
+            weights *= load(value_scales, index)
+            peaks = maximum(peaks, weights)
+        store(scores, index, weights)
+    clear(scores + (last + LANES), padded - last - LANES)
+    if not paired:
+        return 1 / total(sums)
+    _to_shorts(scores, scores, padded, _FULL / largest(peaks))
+    return largest(peaks) / _FULL / total(sums)
+
+
+@kernel
+def _attend(op: Attention, row: int, rows: int, kv_head: int, queries: F32, cached: Real) -> None:
     size, group, fields = op.head_size, op.heads // op.kv_heads, op.table + row * ROW_FIELDS
     count, first, end = rows * group, fields[FIRST], fields[(rows - 1) * ROW_FIELDS + END]
+    halving = 1 if holds(cached, "i32") else 0  # of depths
     padded = (end - first + LANES - 1) & -LANES
     stride = padded | LANES  # an odd number of cache lines, so that rows do not evict each other
-    mixed, sums = queries + count * size, queries + 2 * count * size
-    scores = sums + ((count + LANES - 1) & -LANES)
-    keys, ahead = _keys_of(op, row, kv_head, real), op.block_stride * item_size(real)
-    values_at = BLOCK * size
+    mixed, factors = queries + count * size, queries + 2 * count * size
+    key_scales = factors + ((count + LANES - 1) & -LANES)
+    value_scales, scores = key_scales + stride, key_scales + 2 * stride
+    # Each product prefetches the next one's operand, in bytes: the next block, then the first one's other half.
+    blocks = range(first // BLOCK, (end + BLOCK - 1) // BLOCK)
+    next_block = op.block_stride * item_size(cached) >> halving
+    next_half = (BLOCK * size * item_size(cached) >> halving) - (len(blocks) - 1) * next_block
 
     for token in range(rows):
         for head in range(group):
-            target = queries + (token * group + head) * size
-            _prepare(op, target, row + token, kv_head * group + head, op.q_gain, inverse_root(op.true_head_size))
-    for block in range(first // BLOCK, (end + BLOCK - 1) // BLOCK):
+            query = queries + (token * group + head) * size
+            _prepare(op, query, row + token, kv_head * group + head, op.q_gain, inverse_root(op.true_head_size))
+            factors[token * group + head] = _to_full_length(query, size) if halving else 1.0
+    for block in blocks:
         low, high = max(first, block * BLOCK), min(first + padded, (block + 1) * BLOCK)
-        right = (keys + (block * op.block_stride + low % BLOCK), BLOCK)
-        # After the last block of keys come the first block's values.
-        fetch = ahead if high < end else values_at * item_size(real) - (block - first // BLOCK) * ahead
-        matmul((scores + (low - first), stride), (queries, size, 1), right, (count, high - low, size), False, fetch)
+        keys, _, scales = _block(op, row, kv_head, block, cached)
+        out, left, shape = (scores + (low - first), stride), (queries, size, 1), (count, high - low, size >> halving)
+        matmul(out, left, (keys + low % BLOCK, BLOCK), shape, False, next_block if high < end else next_half)
+        if halving:
+            copy(key_scales + (low - first), scales + low % BLOCK, high - low)
+            copy(value_scales + (low - first), scales + (BLOCK + low % BLOCK), high - low)
+    if halving:  # what an earlier sequence left past the end could be anything
+        last = padded - LANES
+        store(value_scales, last, where(first_lanes(end - first - last), load(value_scales, last), 0.0))
     for token in range(rows):
-        for query in range(token * group, (token + 1) * group):
-            sums[query] = _softmax(scores + query * stride, fields[token * ROW_FIELDS + END] - first, padded)
-    for block in range(first // BLOCK, (end + BLOCK - 1) // BLOCK):
+        seen = fields[token * ROW_FIELDS + END] - first
+        for number in range(token * group, (token + 1) * group):
+            factors[number] = _softmax(scores + number * stride, seen, padded, (factors[number], key_scales, value_scales), cached)
+    for block in blocks:
         low, high = max(first, block * BLOCK), min(end, (block + 1) * BLOCK)
-        right = (keys + (block * op.block_stride + values_at + low % BLOCK * size), size)
-        fetch = ahead if high < end else values_at * item_size(real) - (block - first // BLOCK) * ahead
-        matmul((mixed, size), (scores + (low - first), stride, 1), right, (count, size, high - low), low > first, fetch)
+        values = _block(op, row, kv_head, block, cached)[1] + (low % BLOCK >> halving) * size
+        left, shape = (scores + (low - first >> halving), stride, 1), (count, size, high - low + halving >> halving)
+        matmul((mixed, size), left, (values, size), shape, low > first, next_block if high < end else next_half)
     for token in range(rows):
         out = op.out + ((row + token) * op.out_stride + kv_head * group * size)
         for head in range(group):
-            query = token * group + head
+            number = token * group + head
             for index in range(0, size, LANES):
-                store(out, head * size + index, load(mixed, query * size + index) * (1 / sums[query]))
+                store(out, head * size + index, load(mixed, number * size + index) * factors[number])
 
 
 @kernel
-def attention(op: Attention, part: int, parts: int, thread: int, real: Real) -> None:
+def attention(op: Attention, part: int, parts: int, thread: int, cached: Real) -> None:
     all_rows, scratch = op.rows[0], op.scratch + thread * op.scratch_stride
     unit, stop = all_rows * op.kv_heads * part // parts, all_rows * op.kv_heads * (part + 1) // parts
     most = QUERY_TILE * op.kv_heads // op.heads
     while unit < stop:
         kv_head, row = divmod(unit, all_rows)
         if op.stores:
-            _store(op, row, kv_head, scratch, real)
+            _store(op, row, kv_head, scratch, cached)
         rows, fields = 1, op.table + row * ROW_FIELDS
         if op.attends:
             while rows < min(most, stop - unit, all_rows - row):
@@ -123,5 +179,5 @@ def attention(op: Attention, part: int, parts: int, thread: int, real: Real) -> 
                 if not same or following[POSITION] != fields[POSITION] + rows:
                     break
                 rows += 1
-            _attend(op, row, rows, kv_head, scratch, real)
+            _attend(op, row, rows, kv_head, scratch, cached)
         unit += rows

@@ -5,7 +5,7 @@ import struct
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
@@ -106,9 +106,10 @@ class CpuExecutor:
             inputs, cache, outputs = chunk
             count = len(inputs)
             if cache is None:
-                # Starting on a whole vector gives a sequence the same sums wherever it is put.
-                start, address, first = 0, self._shared_address(chunks, shared_slot), shared_slot
-                shared_slot += round_up(count, LANES)
+                # A sequence gets the same sums wherever it lies, if they are cut at the same places.
+                first = round_up(shared_slot, LANES)
+                first = first if first % BLOCK + count <= BLOCK else round_up(first, BLOCK)
+                start, address, shared_slot = 0, self._shared_address(chunks, first), first + count
             elif isinstance(cache, CpuCache) and cache.block_bytes == self._block_bytes:
                 start, address, first = cache.length, cache.address, 0
             else:
@@ -136,10 +137,10 @@ class CpuExecutor:
             return program.hidden[:outputs, : self.spec.width]
         return program.logits[:outputs, : self.spec.output_vocab_size]
 
-    def _shared_address(self, chunks: Sequence[Any], slot: int) -> int:
+    def _shared_address(self, chunks: Sequence[Chunk], slot: int) -> int:
         """The cache that whole sequences share, grown at a run's first one to hold them all."""
         if slot == 0:
-            needed = sum(round_up(len(chunk.inputs), LANES) for chunk in chunks if chunk.cache is None)
+            needed = sum(2 * round_up(len(chunk.inputs), LANES) for chunk in chunks if chunk.cache is None)
             if needed > self._shared_cache.capacity:
-                self._shared_cache = self.new_cache(min(2 * needed, LANES * self.max_rows + needed))
+                self._shared_cache = self.new_cache(needed + needed // 2)
         return int(self._shared_cache.address)

@@ -18,7 +18,7 @@ LEVELS = (-127, -97, -77, -60, -45, -32, -19, -7, 4, 16, 28, 41, 55, 71, 89, 112
 INPUT_GROUP_BYTES = GROUP + 8  # a group of activations: int8 values, a float32 scale, an int32 starting sum
 
 # A cache is a run of blocks of BLOCK tokens. For each layer and key head, a block holds
-# keys (head_size, BLOCK), then values (BLOCK, head_size).
+# keys (head_size, BLOCK), then values (BLOCK, head_size), then room for a float32 scale for each of both.
 BLOCK = 64
 QUERY_TILE = 24  # queries that share one pass over the cache
 
@@ -34,6 +34,11 @@ LANES_AT, LANE_WORDS = 32, 16
 SLOTS = 4  # each thread's share of an instruction can be claimed in this many parts
 
 INSTRUCTION_BYTES = 256  # its number in KINDS, then its fields
+
+
+def head_block_size(head_size: int) -> int:
+    """In values, of two bytes or more each."""
+    return 2 * BLOCK * (head_size + 2)
 
 
 def group_bytes(bits: int) -> int:
@@ -100,6 +105,7 @@ class Attention(NamedTuple):
     k_gain: F32
     eps: float
     rotary: F32
+    head_stride: int
     layer_offset: int  # within a block of the cache, in values
     block_stride: int
     out: F32

@@ -28,6 +28,7 @@ from lmkiln.cpu.instructions import (
 from lmkiln.cpu.linear_kernels import linear
 from lmkiln.cpu.row_kernels import embed, mix, norm
 from lmkiln.jit.atomics import atomic_add, atomic_load, atomic_replace, call_address, pause
+from lmkiln.jit.emit import TARGET
 from lmkiln.jit.vector import decoder, kernel, view
 
 # In spins of about 25 ns.
@@ -38,18 +39,19 @@ _PARK_AFTER = 32_768
 
 def entry_points(real: str) -> dict[str, Callable[[int], int]]:
     as_embed, as_norm, as_linear, as_attention, as_mix = (decoder(kind, real) for kind in instructions.KINDS)
+    cached = "i32" if real == "f16" and TARGET.name.startswith("avx") else real
 
     @kernel
     def execute(address: int, part: int, parts: int, thread: int) -> None:
-        kind, fields, of_real = view(address, "i64")[0], address + 8, view(address, real)
+        kind, fields = view(address, "i64")[0], address + 8
         if kind == 0:
             embed(as_embed(fields), part, parts)
         elif kind == 1:
             norm(as_norm(fields), part, parts)
         elif kind == 2:
-            linear(as_linear(fields), part, parts, thread, of_real)
+            linear(as_linear(fields), part, parts, thread, view(0, real))
         elif kind == 3:
-            attention(as_attention(fields), part, parts, thread, of_real)
+            attention(as_attention(fields), part, parts, thread, view(0, cached))
         else:
             mix(as_mix(fields), part, parts, thread)
 

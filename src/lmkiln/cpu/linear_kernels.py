@@ -1,15 +1,16 @@
 """A linear layer in one pass: norm, quantise, multiply, then bias, activation and residual."""
 
+from numpy import float32
+
 from lmkiln.cpu.instructions import FLOAT_BITS, GROUP, INPUT_GROUP_BYTES, PANEL, Linear
 from lmkiln.cpu.row_kernels import normalise
 from lmkiln.cpu.tile_kernels import TILE_ROWS, quantised_tile
 from lmkiln.jit.abi import F32, IDENTITY, LANES, SWIGLU, Bytes, Real, Vector
 from lmkiln.jit.emit import TARGET
-from lmkiln.jit.maths import ROUNDER, activate, copy
+from lmkiln.jit.maths import activate, copy, nearest
 from lmkiln.jit.matmul import matmul
 from lmkiln.jit.vector import (
     absolute,
-    bits_of,
     floats,
     fma,
     given,
@@ -46,23 +47,31 @@ def _hadamard(vector: Vector) -> Vector:
 
 
 @kernel
-def _quantise(target: Bytes, row: F32, groups: int) -> None:
+def _quantise(target: Bytes, row: F32, groups: int, rotated: F32) -> None:
     """Each group goes through a Hadamard transform first, which packing undid in the weights.
 
     That spreads an outlier over the group, where it would otherwise take up the whole range of int8.
     """
+    # Two short loops, so that the processor overlaps one group's work with the next's.
     for group in range(groups):
-        source, out = row + group * GROUP, target + group * INPUT_GROUP_BYTES
+        source = row + group * GROUP
         a, b, c, d = load(source, 0), load(source, LANES), load(source, 2 * LANES), load(source, 3 * LANES)
         a, b, c, d = a + b, a - b, c + d, c - d
         a, b, c, d = _hadamard(a + c), _hadamard(b + d), _hadamard(a - c), _hadamard(b - d)
-        peak = floats(largest(maximum(maximum(absolute(a), absolute(b)), maximum(absolute(c), absolute(d)))))
-        factor, sums = 127.0 / maximum(1e-30, peak), ints(0)
-        for index, values in enumerate((a, b, c, d)):
-            rounded = bits_of(fma(values, factor, ROUNDER)) - bits_of(ROUNDER)
-            store(out, index * LANES, rounded)
+        at = group * GROUP
+        store(rotated, at, a)
+        store(rotated, at + LANES, b)
+        store(rotated, at + 2 * LANES, c)
+        store(rotated, at + 3 * LANES, d)
+        peaks = maximum(maximum(absolute(a), absolute(b)), maximum(absolute(c), absolute(d)))
+        view(target + (group * INPUT_GROUP_BYTES + GROUP), "f32")[0] = largest(maximum(1e-30, peaks) * (1 / 127))
+    for group in range(groups):
+        out, sums = target + group * INPUT_GROUP_BYTES, ints(0)
+        factor = float32(1) / view(out + GROUP, "f32")[0]
+        for index in range(0, GROUP, LANES):
+            rounded = nearest(load(rotated, group * GROUP + index), factor)
+            store(out, index, rounded)
             sums += rounded
-        view(out + GROUP, "f32")[0] = largest(peak * (1 / 127))
         view(out + GROUP, "i32")[1] = -_WEIGHT_OFFSET * total(sums)
 
 
@@ -113,7 +122,7 @@ def linear(op: Linear, part: int, parts: int, thread: int, real: Real) -> None:
         if op.bits == FLOAT_BITS:
             copy(inputs + row * (op.stride + LANES), source, op.stride)
         else:
-            _quantise(view(inputs, "i8") + row * input_bytes, source, groups)
+            _quantise(view(inputs, "i8") + row * input_bytes, source, groups, normed)
 
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
     short, taller = divmod(rows, tiles)

@@ -2,6 +2,7 @@
 
 import mmap
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from math import prod
 from typing import IO, Any, NamedTuple
 
@@ -18,6 +19,7 @@ from lmkiln.spec import Spec
 # For each precision, the format of whatever is not quantised: tables, the cache, and float weights.
 REALS = {"int8": "f16", "int4": "f16", "bf16": "bf16", "f32": "f32"}
 _DTYPES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32}
+_HUGE_WRITE = 8 << 20
 _BLOCK_VALUES = 1 << 17  # packed at a time, so that the work stays in the cache
 
 
@@ -109,7 +111,9 @@ class Packing:
         self.size += round_up(prod(shape) * np.dtype(dtype).itemsize, 64)
 
     def write(self, file: IO[bytes], weights: Mapping[str, np.ndarray]) -> None:
-        file.truncate(self.size)
+        # Large writes first, so that Linux can cache the file in huge pages, which decode a little faster.
+        for start in range(0, self.size, _HUGE_WRITE):
+            file.write(bytes(min(_HUGE_WRITE, self.size - start)))
         for name, entry in self.entries.items():
             if entry.source:
                 tensor = self.spec.rotary_table() if name == "rotary" else weights[entry.source]
@@ -133,6 +137,8 @@ class Packing:
 
     def map(self, file: IO[bytes]) -> dict[str, np.ndarray]:
         memory = mmap.mmap(file.fileno(), self.size, access=mmap.ACCESS_READ)
+        with suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
         return {
             name: np.frombuffer(memory, entry.dtype, prod(entry.shape), entry.offset).reshape(entry.shape)
             for name, entry in self.entries.items()

@@ -21,7 +21,7 @@ class Program:
         self.spec = spec = packing.spec
         self._packing, self._weights, self._max_rows = packing, weights, max_rows
         self.head_size = len(head_places(spec))
-        self.layer_stride = spec.kv_heads * 2 * isa.BLOCK * self.head_size
+        self.layer_stride = spec.kv_heads * isa.head_block_size(self.head_size)
         # The number of rows; the number with outputs, which come first; then the table of rows.
         self.step = aligned_zeros(2 + max_rows * isa.ROW_FIELDS, np.int64)
         self._rows = self.step[0:]
@@ -34,7 +34,7 @@ class Program:
         self.logits = aligned_zeros((MAX_LOGIT_ROWS, len(weights["head.bias"])))
         self._zeros = aligned_zeros(self.input.shape[1])
         widest = max(buffer.shape[1] for buffer in (self._mixed, self._inner, self.input))
-        queries = max(isa.QUERY_TILE, spec.heads)
+        queries = max(isa.QUERY_TILE, spec.heads) + 2  # and two rows of scales
         room = max((max_rows + 8) * (widest + LANES), queries * (2 * self.head_size + spec.context + 3 * LANES))
         self._scratch = aligned_zeros((threads, round_up(room, 1024)))
 
@@ -91,7 +91,7 @@ class Program:
         fields = (
             *(self.step[2:], self._qkv, self._qkv.shape[1], spec.heads, spec.kv_heads, self.head_size, spec.head_size),
             *(*gains, spec.norm_eps, self._weights.get("rotary")),
-            *(index // 2 * self.layer_stride, spec.layers * self.layer_stride, self._mixed, self._mixed.shape[1]),
+            *(isa.head_block_size(self.head_size), index // 2 * self.layer_stride, spec.layers * self.layer_stride, self._mixed, self._mixed.shape[1]),
             *(self._scratch, self._scratch.shape[1]),
         )
         self._emit(isa.Attention, 1, 0, *fields)

@@ -3,8 +3,7 @@
 import logging
 from pathlib import Path
 
-import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub.constants import HF_HUB_CACHE
 
 from lmkiln import storage
 from lmkiln.errors import UserError
@@ -17,7 +16,7 @@ _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*", "original/*", "runs/*", "
 
 def fetch(model_id: str) -> Path:
     """The model's folder. Once it is complete here, the network is not asked again."""
-    record = storage.cache_folder("hub") / storage.digest(model_id, huggingface_hub.constants.HF_HUB_CACHE)
+    record = storage.cache_folder("hub") / storage.digest(model_id, HF_HUB_CACHE)
     if storage.is_cached(record):
         folder, *files = map(Path, storage.read_cached(record).decode().splitlines())
         if all(file.exists() for file in files):
@@ -33,8 +32,10 @@ def fetch(model_id: str) -> Path:
 
 
 def _download(model_id: str, patterns: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
     try:
-        folder = huggingface_hub.snapshot_download(model_id, allow_patterns=patterns, ignore_patterns=_OTHER_RUNTIMES)
+        folder = snapshot_download(model_id, allow_patterns=patterns, ignore_patterns=_OTHER_RUNTIMES)
     except errors.GatedRepoError:
         raise UserError(f"{model_id} is gated. Accept its terms on the hub, then run `hf auth login`.") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):

@@ -127,6 +127,19 @@ def _round_off(builder: Builder, bits: Value, count: int) -> Value:
     return builder.lshr(builder.add(bits, nudge), shift)
 
 
+def pair_dot(builder: Builder, sums: Value, first: Value, second: Value) -> Value:
+    """Add to each int32 the dot product of its two int16s of `first` and of `second`. x86 only."""
+    lanes = sums.type.count
+    if TARGET.name == "avx512":
+        return call(builder, "llvm.x86.avx512.vpdpwssd.512", sums.type, sums, first, second)
+    halves = []
+    for start in (0, lanes // 2):
+        total, *factors = (shuffle(builder, value, range(start, start + lanes // 2)) for value in (sums, first, second))
+        shorts = (builder.bitcast(factor, ir.VectorType(INT16, lanes)) for factor in factors)
+        halves.append(builder.add(total, call(builder, "llvm.x86.avx2.pmadd.wd", total.type, *shorts)))
+    return shuffle(builder, halves[0], range(lanes), halves[1])
+
+
 def counted_loop(builder: Builder, count: Value, state: list[Value], body: Any) -> list[Value]:
     """Emit `for index in range(count): state = body(index, state)`, for a count of one or more."""
     before, loop = builder.block, builder.append_basic_block("loop")

@@ -37,6 +37,12 @@ def exp(x: Vector) -> Vector:
 
 
 @inlined
+def nearest(x: Vector, factor: float) -> Vector:
+    """The integers nearest to x * factor, which must be within 2 ** 22."""
+    return bits_of(fma(x, factor, ROUNDER)) - bits_of(ROUNDER)
+
+
+@inlined
 def sigmoid(x: Vector) -> Vector:
     return 1.0 / (1.0 + exp(minimum(64.0, 0.0 - x)))
 

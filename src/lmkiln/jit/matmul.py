@@ -12,7 +12,7 @@ from numba import types
 
 from lmkiln.jit import emit
 from lmkiln.jit.abi import F32, LANES, Real
-from lmkiln.jit.emit import BYTES, FLOAT, INT64, STORED, TARGET
+from lmkiln.jit.emit import BYTES, FLOAT, INT32, INT64, STORED, TARGET
 from lmkiln.jit.vector import intrinsic, kernel
 
 TILE_ROWS = 6
@@ -27,6 +27,7 @@ _SHAPES = [
 
 def _emit_tile(rows: int, vectors: int, kind: str, fetches: bool, builder: Any, *arguments: Any) -> None:
     out, out_stride, left, row_stride, depth_stride, right, right_stride, depth, add, ahead = arguments
+    paired = kind == "i32"
     floats, stored = ir.VectorType(FLOAT, LANES), ir.VectorType(STORED[kind], LANES)
     vector_bytes = LANES * BYTES[kind]
     targets = [
@@ -35,7 +36,9 @@ def _emit_tile(rows: int, vectors: int, kind: str, fetches: bool, builder: Any, 
         for vector in range(vectors)
     ]
     zeros = emit.constant(floats, 0.0)
-    starts = [builder.select(add, emit.read(builder, target, floats), zeros) for target in targets]
+
+    def before(target: Any) -> Any:
+        return builder.select(add, emit.read(builder, target, floats), zeros)
 
     def step(index: Any, sums: list[Any]) -> list[Any]:
         line = emit.offset(builder, right, builder.mul(index, right_stride), BYTES[kind])
@@ -48,14 +51,18 @@ def _emit_tile(rows: int, vectors: int, kind: str, fetches: bool, builder: Any, 
         ]
         updated: list[Any] = []
         for row in range(rows):
-            scalar = emit.read(builder, emit.offset(builder, column, row_stride, 4 * row), FLOAT)
+            scalar = emit.read(builder, emit.offset(builder, column, row_stride, 4 * row), INT32 if paired else FLOAT)
             spread = emit.splat(builder, scalar, LANES)
             for factor in factors:
-                updated.append(emit.math(builder, "fmuladd", spread, factor, sums[len(updated)]))
+                total = sums[len(updated)]
+                updated.append(
+                    emit.pair_dot(builder, total, spread, factor) if paired else emit.math(builder, "fmuladd", spread, factor, total)
+                )
         return updated
 
+    starts = [emit.constant(stored, 0) if paired else before(target) for target in targets]
     for target, value in zip(targets, emit.counted_loop(builder, depth, starts, step), strict=True):
-        emit.write(builder, target, value)
+        emit.write(builder, target, builder.fadd(builder.sitofp(value, floats), before(target)) if paired else value)
 
 
 @intrinsic
@@ -87,6 +94,7 @@ def matmul(
 
     `out` and `right` come with their row stride, `left` with both strides, so that it can be transposed
     for free. `shape` is (rows, columns, depth), with columns in whole vectors and depth at least 1.
+    If `right` points to int32, each element of both operands is a pair of int16s, one after the other in depth.
     If `ahead` is given, the memory that many bytes past `right` is prefetched on the way.
     """
     rows, columns, depth = shape

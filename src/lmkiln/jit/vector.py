@@ -139,6 +139,14 @@ def item_size(typing: Any, pointer: Any) -> Any:
     return types.int64(pointer), lambda *_: INT64(BYTES[pointer.kind])
 
 
+@intrinsic
+def holds(typing: Any, pointer: Any, kind: Any) -> Any:
+    """Whether a pointer is to the format that `kind` names. The branch not taken costs nothing."""
+    if not isinstance(kind, types.StringLiteral):
+        return None
+    return types.boolean(pointer, kind), lambda *_: ir.IntType(1)(int(pointer.kind == kind.literal_value))
+
+
 def decoder(arguments: Any, real: str = "f32") -> Callable[[Any], Any]:
     """The inverse of `abi.encode`: an intrinsic from an address to a NamedTuple of this class."""
     scalars = {int: types.int64, float: types.float64}
