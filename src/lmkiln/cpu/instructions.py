@@ -33,7 +33,8 @@ LIMIT, PROGRAM, BASE, CLAIM_SIZE, THREADS, YIELD, LENGTH, STOP = range(16, 24)
 LANES_AT, LANE_WORDS = 32, 16
 SLOTS = 4  # each thread's share of an instruction can be claimed in this many parts
 
-INSTRUCTION_BYTES = 256  # its number in KINDS, then its fields
+INSTRUCTION_BYTES = 256  # a Header, then its fields
+HEADER_BYTES = 32
 
 
 def head_block_size(head_size: int) -> int:
@@ -43,6 +44,13 @@ def head_block_size(head_size: int) -> int:
 
 def group_bytes(bits: int) -> int:
     return PANEL * (2 + GROUP * bits // 8)
+
+
+class Header(NamedTuple):
+    kind: int  # its number in KINDS
+    weights: Bytes  # of the next Linear, for threads to prefetch while they wait
+    panels: int
+    panel_bytes: int
 
 
 class Embed(NamedTuple):

@@ -14,6 +14,7 @@ from lmkiln.cpu.instructions import (
     BASE,
     CLAIM_SIZE,
     DONE,
+    HEADER_BYTES,
     INSTRUCTION_BYTES,
     LANE_WORDS,
     LANES_AT,
@@ -29,12 +30,16 @@ from lmkiln.cpu.linear_kernels import linear
 from lmkiln.cpu.row_kernels import embed, mix, norm
 from lmkiln.jit.atomics import atomic_add, atomic_load, atomic_replace, call_address, pause
 from lmkiln.jit.emit import TARGET
-from lmkiln.jit.vector import decoder, kernel, view
+from lmkiln.jit.vector import decoder, kernel, prefetch, view
 
 # In spins of about 25 ns.
 _STEAL_AFTER = 128
 _YIELD_EVERY = 1024
 _PARK_AFTER = 32_768
+_PREFETCH_BYTES = 1 << 16
+_PREFETCH_BURST = 1024
+
+_as_header = decoder(instructions.Header)
 
 
 def entry_points(real: str) -> dict[str, Callable[[int], int]]:
@@ -43,7 +48,7 @@ def entry_points(real: str) -> dict[str, Callable[[int], int]]:
 
     @kernel
     def execute(address: int, part: int, parts: int, thread: int) -> None:
-        kind, fields = view(address, "i64")[0], address + 8
+        kind, fields = _as_header(address).kind, address + HEADER_BYTES
         if kind == 0:
             embed(as_embed(fields), part, parts)
         elif kind == 1:
@@ -62,7 +67,7 @@ def entry_points(real: str) -> dict[str, Callable[[int], int]]:
         if thread == 0:
             control[BASE] = control[LIMIT]
             atomic_add(control + LIMIT, control[LENGTH])
-        spins, stealing = 0, False
+        spins, stealing, ahead, fetched = 0, False, view(0, "i8"), _PREFETCH_BYTES
         while True:
             serial = atomic_load(control + DONE) // (SLOTS * threads)
             claimed = False
@@ -75,6 +80,9 @@ def entry_points(real: str) -> dict[str, Callable[[int], int]]:
                     if slot < SLOTS and atomic_replace(counter, serial * SLOTS + slot, serial * SLOTS + slot + size):
                         address = control[PROGRAM] + (serial - control[BASE]) * INSTRUCTION_BYTES
                         execute(address, (lane * SLOTS + slot) // size, threads * SLOTS // size, thread)
+                        header = _as_header(address)
+                        ahead = header.weights + header.panels * thread // threads * header.panel_bytes
+                        fetched = 0
                         atomic_add(control + DONE, size)
                         claimed, stealing = True, stealing or turn > 0
                         break
@@ -82,7 +90,11 @@ def entry_points(real: str) -> dict[str, Callable[[int], int]]:
             elif thread == 0 or spins > _PARK_AFTER or control[STOP]:
                 return 0
             spins = 0 if claimed else spins + 1
-            if not claimed:
+            if fetched < _PREFETCH_BYTES and (fetched == 0 or not claimed):
+                for line in range(fetched, fetched + _PREFETCH_BURST, 64):
+                    prefetch(ahead, line)
+                fetched += _PREFETCH_BURST
+            elif not claimed:
                 pause()
                 if spins % _YIELD_EVERY == 0:
                     call_address(control[YIELD])

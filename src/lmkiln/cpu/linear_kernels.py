@@ -30,7 +30,7 @@ from lmkiln.jit.vector import (
 
 _WEIGHT_OFFSET = TARGET.weight_offset
 _MIN_SHARE_ROWS = 36  # fewer would leave a thread waiting for memory
-_PREFETCH_BYTES = 4096
+_PREFETCH_BYTES = 8192
 
 
 @inlined

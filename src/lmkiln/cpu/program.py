@@ -1,6 +1,5 @@
 """The CPU executor's layer loop: it runs once, and writes down the instructions for every later step."""
 
-import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -159,7 +158,11 @@ def _fused(instructions: Sequence[Any]) -> list[Any]:
 
 
 def _assemble(instructions: Sequence[Any]) -> np.ndarray:
-    encoded = (struct.pack("q", isa.KINDS.index(type(each))) + encode(each) for each in instructions)
     code = aligned_zeros((len(instructions), isa.INSTRUCTION_BYTES), np.uint8)
-    code.ravel()[:] = np.frombuffer(b"".join(each.ljust(isa.INSTRUCTION_BYTES, b"\0") for each in encoded), np.uint8)
+    upcoming = next((each for each in instructions if isinstance(each, isa.Linear)), None)  # in the next step
+    for row, instruction in zip(code[::-1], instructions[::-1], strict=True):
+        ahead = (upcoming.weights, upcoming.panels, upcoming.panel_bytes) if upcoming else (None, 0, 0)
+        encoded = encode(isa.Header(isa.KINDS.index(type(instruction)), *ahead)) + encode(instruction)
+        row[: len(encoded)] = np.frombuffer(encoded, np.uint8)
+        upcoming = instruction if isinstance(instruction, isa.Linear) else upcoming
     return code

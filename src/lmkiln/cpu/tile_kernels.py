@@ -89,7 +89,7 @@ def _emit_columns(rows: int, bits: int, pieces: range, builder: Builder, *argume
         def fetch(line: Value) -> None:
             if pieces.start == 0:
                 line = builder.add(builder.mul(group, INT64(group_bytes(bits) // 64)), line)
-                emit.prefetch(builder, emit.offset(builder, ahead, builder.mul(line, ahead_step)), 2)
+                emit.prefetch(builder, emit.offset(builder, ahead, builder.mul(line, ahead_step)), 1 if rows <= 3 else 2)
 
         def add_runs(block: Value, sums: list[Value]) -> list[Value]:
             for step in range(_UNROLL):
