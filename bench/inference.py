@@ -29,7 +29,10 @@ from lmkiln.weights import Weights
 
 PRETRAINED = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "openai-community/gpt2"}
 SHAPES = {
-    "5m": ("kiln", {"vocab_size": 8192, "context": 1024, "layers": 4, "width": 256, "heads": 4, "tied": True}),
+    "5m": (
+        "kiln",
+        {"vocab_size": 8192, "context": 1024, "layers": 4, "width": 256, "heads": 4, "tied": True},
+    ),
     "qwen3-shaped": (
         "qwen3",
         {"vocab_size": 151_936, "context": 4096, "layers": 28, "width": 1024, "mlp_width": 3072}
@@ -58,23 +61,37 @@ def random_checkpoint(name):
         tokenizer = open_tokenizer(PRETRAINED["gpt2"])
     else:  # every pair of words, so that there are merges enough to fill the vocabulary
         words = sorted(set("".join(topics.values()).split()))
-        tokenizer = Tokenizer.train([first + second for first in words[::40] for second in words[::40]], spec.vocab_size)
-    tokenizer.backend.add_tokens([f"<{token}>" for token in range(tokenizer.backend.get_vocab_size(), spec.vocab_size)])
+        tokenizer = Tokenizer.train(
+            [first + second for first in words[::40] for second in words[::40]], spec.vocab_size
+        )
+    tokenizer.backend.add_tokens(
+        [f"<{token}>" for token in range(tokenizer.backend.get_vocab_size(), spec.vocab_size)]
+    )
     arrays = {
         name: random.standard_normal(shape, np.float32) * 0.02 + name.endswith("norm.weight")
         for name, shape in spec.tensors().items()
     }
-    return checkpoint.Checkpoint(name, checkpoint.Manifest(model=spec, markers=tokenizer.markers), tokenizer, Weights.of(arrays))
+    return checkpoint.Checkpoint(
+        name, checkpoint.Manifest(model=spec, markers=tokenizer.markers), tokenizer, Weights.of(arrays)
+    )
 
 
 def prepare(name, work):
-    files = {kind: work / name / file for kind, file in (("hf", "hf"), ("int8", "q8_0.gguf"), ("int4", "q4_0.gguf"))}
+    files = {
+        kind: work / name / file
+        for kind, file in (("hf", "hf"), ("int8", "q8_0.gguf"), ("int4", "q4_0.gguf"))
+    }
     source = PRETRAINED.get(name) or work / name / "lmkiln"
     if name in SHAPES and not source.exists():
         checkpoint.write_folder(source, random_checkpoint(name))
     for kind, path in files.items():
         if not path.exists():
-            lmkiln.export(source, path, format="hf" if kind == "hf" else "gguf", precision=None if kind == "hf" else kind)
+            lmkiln.export(
+                source,
+                path,
+                format="hf" if kind == "hf" else "gguf",
+                precision=None if kind == "hf" else kind,
+            )
     return source, files
 
 
@@ -104,7 +121,13 @@ def measure(started, row, spec, rounds):
 
     def run(name):
         whole, after_first = started[name].time(prompts, count)
-        speeds[name].append(length / whole if count == 1 else (count - 1) / after_first if length > 100 else sequences * count / whole)
+        speeds[name].append(
+            length / whole
+            if count == 1
+            else (count - 1) / after_first
+            if length > 100
+            else sequences * count / whole
+        )
 
     for name, engine in started.items():
         engine.time([prompt[:64] for prompt in prompts], min(count, 4))
@@ -127,7 +150,9 @@ def share_of_limit(row, spec, speed, threads):
         limit = limits.bandwidth(size, threads)
         return f"{size * speed / limit:.0%} of {limit / 1e9:.0f} GB/s"
     if row == "prompt of 512":
-        weights = sum(len(entry.rows) * len(entry.columns) for name, entry in matrices.items() if name != "head.weight")
+        weights = sum(
+            len(entry.rows) * len(entry.columns) for name, entry in matrices.items() if name != "head.weight"
+        )
         limit = limits.int8_peak(threads)
         return f"{2 * weights * speed / limit:.0%} of {limit / 1e12:.2f} TOP/s"
     return ""
@@ -135,7 +160,17 @@ def share_of_limit(row, spec, speed, threads):
 
 def whole_command(source, threads):
     """Seconds to the first output, and peak memory, after the first use."""
-    command = [sys.executable, "-m", "lmkiln", "generate", str(source), "The", "--ignore-eos", "--threads", str(threads)]
+    command = [
+        sys.executable,
+        "-m",
+        "lmkiln",
+        "generate",
+        str(source),
+        "The",
+        "--ignore-eos",
+        "--threads",
+        str(threads),
+    ]
     waits, peak = [], 0
     for _ in range(4):
         start = time.perf_counter()
@@ -163,13 +198,19 @@ def side_by_side(files, threads):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--models", nargs="+", default=["5m", *PRETRAINED], choices=[*PRETRAINED, *SHAPES])
-    parser.add_argument("--peers", nargs="*", default=["llama.cpp", "openvino", "ctranslate2", "transformers"])
+    parser.add_argument(
+        "--peers", nargs="*", default=["llama.cpp", "openvino", "ctranslate2", "transformers"]
+    )
     parser.add_argument("--rows", nargs="*", default=list(ROWS), choices=list(ROWS))
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--work", type=Path, default=Path("build/bench"), help="where the models' files are kept")
+    parser.add_argument(
+        "--work", type=Path, default=Path("build/bench"), help="where the models' files are kept"
+    )
     options = parser.parse_args()
     print(f"{options.threads} threads, {current_target().name}; tokens a second")
     for name in options.models:
@@ -177,19 +218,29 @@ def main():
         spec = open_checkpoint(source).spec
         print(f"\n{name}: {spec.num_parameters() / 1e6:.1f}M parameters", flush=True)
         for precision in ("int8", "int4"):
-            rows = [row for row in options.rows if ROWS[row][3] == precision and sum(ROWS[row][1:3]) <= spec.context]
+            rows = [
+                row
+                for row in options.rows
+                if ROWS[row][3] == precision and sum(ROWS[row][1:3]) <= spec.context
+            ]
             started = start_engines(files, precision, options) if rows else {}
             for row in rows:
                 speeds = measure(started, row, spec, options.rounds)
                 ours, peers = speeds.pop("lmkiln"), sorted(speeds.items(), key=lambda pair: -pair[1])
                 ratio = f"{ours / peers[0][1]:.2f}x" if peers else ""
                 others = ", ".join(f"{peer} {speed:,.0f}" for peer, speed in peers)
-                print(f"  {row:16}{ours:9,.0f} {ratio:>7}  {share_of_limit(row, spec, ours, options.threads):20} {others}", flush=True)
+                print(
+                    f"  {row:16}{ours:9,.0f} {ratio:>7}  {share_of_limit(row, spec, ours, options.threads):20} {others}",
+                    flush=True,
+                )
             for engine in started.values():
                 engine.close()
         wait, peak = whole_command(source, options.threads)
         print(f"  whole command: first token after {wait:.2f} s, peak memory {peak / 1e6:.0f} MB")
-        print(f"  two processes at once: the slower keeps {side_by_side(files, options.threads):.0%} of its speed", flush=True)
+        print(
+            f"  two processes at once: the slower keeps {side_by_side(files, options.threads):.0%} of its speed",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

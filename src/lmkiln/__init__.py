@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lmkiln import nn
-    from lmkiln.api import export, import_model, load, train
+    from lmkiln.api import export, import_model, load, load_faq, read_texts, train
     from lmkiln.engine.request import Generation
     from lmkiln.errors import UserError
     from lmkiln.model import Model
@@ -13,16 +13,39 @@ if TYPE_CHECKING:
     from lmkiln.spec import Spec
 
 __version__ = "0.1.0"
-__all__ = ["Generation", "Model", "Spec", "UserError", "export", "import_model", "load", "make_spec", "nn", "train"]
+__all__ = [
+    "Generation",
+    "Model",
+    "Spec",
+    "UserError",
+    "export",
+    "import_model",
+    "load",
+    "load_faq",
+    "make_spec",
+    "nn",
+    "read_texts",
+    "train",
+]
 
 # Imported on first use, so that `lmkiln --help` is instant and inference never imports torch.
-_HOMES = {"Generation": "engine.request", "Model": "model", "Spec": "spec", "UserError": "errors", "make_spec": "presets"}
+_HOMES = {
+    "Generation": "engine.request",
+    "Model": "model",
+    "Spec": "spec",
+    "UserError": "errors",
+    "make_spec": "presets",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'lmkiln' has no attribute {name!r}")
-    return import_module("lmkiln.nn") if name == "nn" else getattr(import_module(f"lmkiln.{_HOMES.get(name, 'api')}"), name)
+    return (
+        import_module("lmkiln.nn")
+        if name == "nn"
+        else getattr(import_module(f"lmkiln.{_HOMES.get(name, 'api')}"), name)
+    )
 
 
 def __dir__() -> list[str]:

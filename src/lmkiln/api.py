@@ -4,7 +4,7 @@ import time as clock
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lmkiln import checkpoint
 from lmkiln.data.files import Paths
@@ -13,6 +13,9 @@ from lmkiln.formats import open_checkpoint, open_tokenizer
 from lmkiln.model import Model
 from lmkiln.progress import notices
 from lmkiln.runtime import Runtime
+
+if TYPE_CHECKING:
+    from lmkiln.match.faq import Faq
 
 Name = str | PathLike[str]
 
@@ -39,13 +42,17 @@ def load(
     return loaded
 
 
-def train(data: Paths, out: Name, *, config: Name | None = None, quiet: bool = False, **options: Any) -> Model:
+def train(
+    data: Paths, out: Name, *, config: Name | None = None, quiet: bool = False, **options: Any
+) -> Model:
     """Train a model on files, folders or globs, save it in the folder `out`, and return it.
 
     time: the budget for the whole call, as seconds or a text such as "45s" or "10m"; 60 s by default.
     steps: a number of steps instead, for a run that repeats exactly.
     val: files to validate on; otherwise some of the data is held out.
-    seed, resume, preset, size, tokenizer, column, encoding, device, threads: as on the command line.
+    base: a model to go on from, as with --from; lora: the rank of adapters to train in its place.
+    seed, resume, preset, size, task, tokenizer, device, threads, encoding, column, question_column,
+    answer_column, context_column, label_column: as on the command line.
     model, train: dictionaries of settings, such as model={"layers": 6}, train={"lr": 0.01}.
     config: a TOML file of any of these.
     """
@@ -61,14 +68,63 @@ def train(data: Paths, out: Name, *, config: Name | None = None, quiet: bool = F
     return Model(opened, Runtime.choose(opened.spec, None, "auto", chosen.threads))
 
 
-def import_model(file: Name, out: Name, *, preset: str, tokenizer: Name, model: Mapping[str, Any] | None = None) -> None:
+def load_faq(
+    data: Paths,
+    *,
+    embedder: Name | Model | None = None,
+    threshold: float | None = None,
+    question_column: str | None = None,
+    answer_column: str | None = None,
+    context_column: str | None = None,
+    label_column: str | None = None,
+    encoding: str | None = None,
+    threads: int | None = None,
+) -> "Faq":
+    """Index a table of questions and answers, for `match`.
+
+    embedder: any model; the multilingual MiniLM by default, or "none" to match by spelling alone.
+    threshold: the score from which a match is good enough.
+    """
+    from lmkiln.data.columns import Columns
+    from lmkiln.data.files import find_files
+    from lmkiln.match.faq import DEFAULT_EMBEDDER, Faq
+
+    find_files(data)  # a mistyped name should not cost a download
+    if str(embedder).lower() == "none" and embedder is not None:
+        model = None
+    else:
+        model = (
+            embedder if isinstance(embedder, Model) else load(embedder or DEFAULT_EMBEDDER, threads=threads)
+        )
+    return Faq(
+        data,
+        model,
+        Columns(question_column, answer_column, context_column, label_column),
+        encoding,
+        threshold,
+    )
+
+
+def read_texts(data: Paths, *, column: str | None = None, encoding: str | None = None) -> list[str]:
+    """A text for each row of a table, and for each line of another file that is not blank."""
+    from lmkiln.data import sheets
+    from lmkiln.data.columns import Columns
+    from lmkiln.data.documents import Source
+
+    return sheets.read_texts(Source.find(data, column, encoding), Columns())
+
+
+def import_model(
+    file: Name, out: Name, *, preset: str, tokenizer: Name, model: Mapping[str, Any] | None = None
+) -> None:
     """Turn a state dict in one of the presets' own layouts into a model folder."""
     from lmkiln.formats.torch_files import read_state_dict
     from lmkiln.training.settings import normalise_keys
 
-    checkpoint.refuse_occupied(Path(out))
     settings = normalise_keys(model, "model")
-    checkpoint.write_folder(Path(out), read_state_dict(Path(file), preset, open_tokenizer(tokenizer), settings))
+    checkpoint.write_folder(
+        Path(out), read_state_dict(Path(file), preset, open_tokenizer(tokenizer), settings)
+    )
 
 
 def export(model: Name | Model, out: Name, *, format: str, precision: str | None = None) -> None:

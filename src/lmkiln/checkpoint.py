@@ -94,7 +94,9 @@ def write_description(folder: Path, manifest: Manifest, tokenizer: Tokenizer) ->
     storage.write_text(folder / TOKENIZER, tokenizer.to_json())
 
 
-def write_tensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str] | None = None) -> None:
+def write_tensors(
+    path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str] | None = None
+) -> None:
     with storage.replacing(path) as partial:
         try:
             save_file({name: np.ascontiguousarray(tensors[name]) for name in tensors}, partial, metadata)
@@ -109,17 +111,18 @@ def write_folder(folder: Path, checkpoint: Checkpoint) -> None:
         write_tensors(partial / WEIGHTS, checkpoint.weights)
 
 
-def refuse_occupied(path: Path) -> None:
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise UserError(f"{path} already exists, and nothing is overwritten. Name another --out, or delete it.")
+def refuse_existing(path: Path, unless_empty_folder: bool = False) -> None:
+    if path.exists() and not (unless_empty_folder and path.is_dir() and not any(path.iterdir())):
+        raise UserError(
+            f"{path} already exists, and nothing is overwritten. Name another --out, or delete it."
+        )
 
 
 @contextmanager
 def new_folder(folder: Path) -> Iterator[Path]:
     """Yield a folder to fill, which appears as `folder` only once it is complete."""
-    refuse_occupied(folder)
+    refuse_existing(folder, unless_empty_folder=True)
     folder = folder.resolve()
-    folder.parent.mkdir(parents=True, exist_ok=True)
     with storage.replacing(folder, durable=False) as partial:
         partial.mkdir()
         yield partial

@@ -3,16 +3,16 @@
 import logging
 import operator
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import cached_property
-from math import exp
-from math import log as ln
-from typing import Any, TypedDict, Unpack, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import numpy as np
 
+from lmkiln.chat import ChatFormat, checked_messages
 from lmkiln.checkpoint import Checkpoint
-from lmkiln.engine import reading
+from lmkiln.engine import embedding, reading
 from lmkiln.engine.request import Generation, Request
 from lmkiln.engine.sampler import Sampler, Workspace
 from lmkiln.engine.scheduler import Scheduler
@@ -20,12 +20,14 @@ from lmkiln.engine.stopping import StopFilter
 from lmkiln.engine.stream import Stream
 from lmkiln.errors import UserError, unknown
 from lmkiln.executor import Chunk, check_chunk
+from lmkiln.progress import progress_bar
 from lmkiln.runtime import Runtime
 from lmkiln.tokenizer import TextStream
 
 log = logging.getLogger(__name__)
 
 Prompt = str | Sequence[int] | np.ndarray
+Messages = str | Sequence[Mapping[str, Any]]
 
 DEFAULT_MAX_TOKENS = 256
 MOST_TOKENS = 1 << 24
@@ -71,7 +73,9 @@ class Model:
     def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Generation: ...  # type: ignore[overload-overlap]
 
     @overload
-    def generate(self, prompt: Sequence[Prompt], **options: Unpack[GenerationOptions]) -> list[Generation]: ...
+    def generate(
+        self, prompt: Sequence[Prompt], **options: Unpack[GenerationOptions]
+    ) -> list[Generation]: ...
 
     def generate(self, prompt: Any, **options: Unpack[GenerationOptions]) -> Generation | list[Generation]:
         """Continue a prompt, or a list of prompts as one batch. Each gets the reply that it would get alone."""
@@ -89,6 +93,45 @@ class Model:
     def stream(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Stream:
         """The continuation of a prompt, in pieces of text as it is written."""
         return Stream(self.scheduler, self.request(prompt, **options))
+
+    @overload
+    def chat(
+        self, messages: Messages, stream: Literal[False] = False, **options: Unpack[GenerationOptions]
+    ) -> Generation: ...
+
+    @overload
+    def chat(
+        self, messages: Messages, stream: Literal[True], **options: Unpack[GenerationOptions]
+    ) -> Stream: ...
+
+    def chat(
+        self, messages: Messages, stream: bool = False, **options: Unpack[GenerationOptions]
+    ) -> Generation | Stream:
+        """The reply to a list of {"role", "content"} messages, or to one question.
+
+        A history that was read before is not read again, and its oldest turns go when the context is full.
+        """
+        with ExitStack() as unless_streamed:
+            reply = Stream(
+                self.scheduler, self.request(self.chat_prompt(messages, options.get("max_tokens")), **options)
+            )
+            return reply if stream else unless_streamed.enter_context(reply).result()
+
+    @cached_property
+    def chat_format(self) -> ChatFormat:
+        if not self.tokenizer.markers.chat_template:
+            raise UserError(
+                f"{self.name} has no chat template: it continues text. Use `generate`, or teach it to answer "
+                "with `lmkiln train SHEET --from MODEL`."
+            )
+        return ChatFormat(self.tokenizer)
+
+    def chat_prompt(self, messages: Messages, max_tokens: int | None = None) -> list[int]:
+        """The ids that ask for a reply, leaving some of the context for it."""
+        reserved = min(
+            _within(max_tokens, "max_tokens", MOST_TOKENS) or DEFAULT_MAX_TOKENS, self.spec.context // 3
+        )
+        return self.chat_format.prompt(checked_messages(messages), self.spec.context - reserved)
 
     def request(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Request:
         """A checked request, not yet handed to the scheduler."""
@@ -124,7 +167,9 @@ class Model:
         """Checked ids. An empty prompt stands for the start of a document."""
         if isinstance(prompt, str) and len(prompt) > MOST_TOKENS:
             raise UserError(f"The prompt has {len(prompt):,} characters, and the limit is {MOST_TOKENS:,}.")
-        tokens = self.tokenizer.encode(prompt, framed=True, markers=markers) if isinstance(prompt, str) else prompt
+        tokens = (
+            self.tokenizer.encode(prompt, framed=True, markers=markers) if isinstance(prompt, str) else prompt
+        )
         return self._checked(tokens) or [self.tokenizer.start]
 
     def _checked(self, tokens: Iterable[Any]) -> list[int]:
@@ -149,22 +194,43 @@ class Model:
             row += len(rows)
         return logits
 
-    def evaluate(self, data: Any, column: str | None = None, encoding: str | None = None) -> dict[str, float]:
-        """Bits per byte and perplexity on files of text. Load with precision="f32" for the standard measure."""
-        from lmkiln.data.documents import Source, stream_documents
-        from lmkiln.data.tokens import ScoredText
+    def embed(self, texts: str | Iterable[Prompt], normalize: bool | None = None) -> np.ndarray:
+        """(texts, width) float32, or (width,) for one string: the mean of each text's final states.
 
-        if not self.spec.causal:
-            raise UserError(f"{self.name} is an encoder, so it gives text no probability.")
-        text = ScoredText.of(self.tokenizer, stream_documents(Source.find(data, column, encoding)))
-        count = int(text.counted.sum())
-        if not count:
-            raise UserError("There is no text to evaluate on.")
-        if text.tokens.max() >= self.scheduler.choices:
-            raise UserError(f"The text has the token id {text.tokens.max()}, which this model cannot predict.")
-        nats = reading.negative_log_likelihood(self.scheduler, text.tokens, text.counted, self.spec.context)
-        perplexity = exp(min(700, nats / count))
-        return {"bits_per_byte": nats / ln(2) / text.size, "perplexity": perplexity, "tokens": count, "bytes": text.size}
+        A sentence encoder follows its own settings for pooling, length and `normalize`.
+        """
+        pooling, given = self.checkpoint.manifest.pooling, [texts] if isinstance(texts, str) else list(texts)
+        limit = min(pooling.max_tokens or self.spec.context, self.spec.context)
+        vectors, row, cut = np.empty((len(given), self.spec.width), np.float32), 0, 0
+        with progress_bar("Embedding") as show:
+            while row < len(given):
+                some = given[row : row + 4096]
+                encoded, shortened = self.tokenizer.encode_cut(
+                    [text for text in some if isinstance(text, str)], limit
+                )
+                strings = iter(encoded)
+                ids = [next(strings) if isinstance(text, str) else self.prompt_tokens(text) for text in some]
+                cut += shortened + sum(len(each) > limit for each in ids)
+                for pooled in embedding.embed(self.scheduler, [each[:limit] for each in ids], pooling.mode):
+                    if pooling.normalize if normalize is None else normalize:
+                        pooled /= np.linalg.norm(pooled, axis=1, keepdims=True).clip(min=1e-12)
+                    vectors[row : row + len(pooled)] = pooled
+                    row += len(pooled)
+                    show(row / len(given), f"{row:,} texts")
+        if cut:
+            log.warning(f"{cut:,} of {len(given):,} texts were cut to this model's limit of {limit} tokens.")
+        return vectors[0] if isinstance(texts, str) else vectors
+
+    def evaluate(
+        self, data: Any, column: str | None = None, encoding: str | None = None, **columns: str | None
+    ) -> dict[str, float]:
+        """Measure the model on files. Load it with precision="f32" for the standard figures.
+
+        Text gives bits per byte, questions with answers the loss on the answers, and scored pairs a correlation.
+        """
+        from lmkiln.evaluation import evaluate
+
+        return evaluate(self.scheduler, self.checkpoint, self.embed, data, column, encoding, **columns)
 
 
 def _is_whole(value: object) -> bool:

@@ -20,7 +20,8 @@ _CLASSIC = {"norm": "layer", "norm_bias": True, "positions": "learned", "mlp": "
 _BIASED = _CLASSIC | {"qkv_bias": True, "out_bias": True, "mlp_bias": True}
 
 PRESETS = {
-    "kiln": Preset({"qk_norm": True, "norm_eps": 1e-6}),
+    # Qwen2's block. The biases let a head attend by distance alone, which a short run needs early.
+    "kiln": Preset({"qkv_bias": True, "tied": False, "norm_eps": 1e-6, "rotary_base": 1000.0}),
     "rotary": Preset(
         {"norm": "layer", "norm_bias": True},
         train={"label_smoothing": 0.1},

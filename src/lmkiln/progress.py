@@ -59,7 +59,12 @@ def progress_bar(title: str) -> Iterator[Update]:
             from rich.console import Console
             from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-            columns = (title, BarColumn(24), TaskProgressColumn(), TextColumn("{task.description}", markup=False))
+            columns = (
+                title,
+                BarColumn(24),
+                TaskProgressColumn(),
+                TextColumn("{task.description}", markup=False),
+            )
             bar = Progress(*columns, console=Console(stderr=True), auto_refresh=False, transient=True)
             bar.start()
             bar.add_task(words, total=1)
@@ -96,4 +101,10 @@ def quantity(count: float) -> str:
 
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
-    return f"{rest}s" if not minutes else f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
+    return (
+        f"{rest}s"
+        if not minutes
+        else f"{minutes}m{rest:02}s"
+        if minutes < 60
+        else f"{minutes // 60}h{minutes % 60:02}m"
+    )

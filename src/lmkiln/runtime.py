@@ -40,8 +40,15 @@ class Runtime:
             found = resolve_device(device)
             if found.type != "cpu" or backend == "torch":
                 if quantised or backend == "numba":
-                    raise UserError(f"{precision or backend} is only for the CPU engine. Use bf16 or f32, or --device cpu.")
-                return cls("torch", str(found), precision or ("f32" if found.type == "cpu" else fast_precision(found)), threads)
+                    raise UserError(
+                        f"{precision or backend} is only for the CPU engine. Use bf16 or f32, or --device cpu."
+                    )
+                return cls(
+                    "torch",
+                    str(found),
+                    precision or ("f32" if found.type == "cpu" else fast_precision(found)),
+                    threads,
+                )
         return cls("numba", "cpu", precision or "int8", threads)
 
     def executor(self, checkpoint: Checkpoint) -> Executor:
@@ -52,4 +59,6 @@ class Runtime:
         from lmkiln.nn import Transformer
         from lmkiln.nn.executor import TorchExecutor
 
-        return TorchExecutor(Transformer.from_weights(checkpoint.spec, checkpoint.weights).to(self.device), self.precision)
+        return TorchExecutor(
+            Transformer.from_weights(checkpoint.spec, checkpoint.weights).to(self.device), self.precision
+        )

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from lmkiln.errors import validated
 
 IGNORED = -1  # a target that does not count in the loss
+SCORE_STEPS = 1000  # the score of a pair of texts, from 0 to 1, travels as a target of up to this
 
 Shape = tuple[int, ...]
 Size = Annotated[int, Field(ge=1, le=1 << 16)]
@@ -37,7 +38,9 @@ class Spec(BaseModel):
     rotary_divisors: tuple[Annotated[float, Field(gt=0)], ...] = ()  # slow each frequency, for long contexts
     rotary_gain: Annotated[float, Field(gt=0)] = 1.0
     mlp: Literal["swiglu", "gelu", "gelu_tanh", "relu2"] = "swiglu"
-    mlp_width: Annotated[int, Field(ge=1, le=1 << 18)] = Field(default_factory=lambda given: _mlp_width(given))
+    mlp_width: Annotated[int, Field(ge=1, le=1 << 18)] = Field(
+        default_factory=lambda given: _mlp_width(given)
+    )
     norm_bias: bool = False
     qkv_bias: bool = False
     out_bias: bool = False

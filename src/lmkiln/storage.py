@@ -24,6 +24,7 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
 
     `durable` also waits for the disk, so that a power cut cannot leave an empty file.
     """
+    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         yield partial

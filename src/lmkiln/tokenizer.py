@@ -86,7 +86,10 @@ class Tokenizer:
             raise UserError(f"A vocabulary needs at least {SMALLEST_VOCABULARY} ids, for bytes and markers.")
         backend = cls.from_merges({}, [], [WORD_PATTERN], normalized=True).backend
         if uncased:
-            backend.normalizer = normalizers.Sequence([normalizers.NFC(), normalizers.Lowercase()])
+            # The space makes a text's first word the same token as it is further in.
+            backend.normalizer = normalizers.Sequence(
+                [normalizers.NFC(), normalizers.Lowercase(), normalizers.Prepend(" ")]
+            )
         trainer = trainers.BpeTrainer(
             vocab_size=size,
             min_frequency=2,
@@ -141,6 +144,18 @@ class Tokenizer:
     def encode_all(self, texts: Sequence[str], *, framed: bool = False) -> list[list[int]]:
         encodings = self.backend.encode_batch_fast(list(map(self._checked, texts)), add_special_tokens=framed)
         return [encoding.ids for encoding in encodings]
+
+    def encode_cut(self, texts: Sequence[str], limit: int) -> tuple[list[list[int]], int]:
+        """From 1 to `limit` ids for each text, any closing marker kept, and the number of texts that were cut."""
+        encoded = self.encode_all(
+            [text[: 200 * limit] if isinstance(text, str) else text for text in texts], framed=True
+        )
+        closing = int(len(self.encode("", framed=True)) > 1)
+        cut = [
+            ids if len(ids) <= limit else ids[: limit - closing] + ids[len(ids) - closing :]
+            for ids in encoded
+        ]
+        return [ids or [self.start] for ids in cut], sum(len(ids) > limit for ids in encoded)
 
     def _checked(self, text: str) -> str:
         if self.backend.decoder is None and not self.backend.get_vocab_size():

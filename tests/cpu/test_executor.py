@@ -21,14 +21,16 @@ def executor_for(spec, precision="f32", threads=2):
 
 @torch.no_grad()
 def true_logits(spec, tokens):
-    return random_model(spec)(torch.tensor([tokens]))[0].numpy()
+    """Or final states, for an encoder."""
+    model = random_model(spec)
+    return (model if spec.causal else model.hidden)(torch.tensor([tokens]))[0].numpy()
 
 
 def read_in_pieces(executor, tokens, sizes):
     cache, rows = executor.new_cache(len(tokens)), []
     while cache.length < len(tokens):
         piece = tokens[cache.length :][: sizes[len(rows) % len(sizes)]]
-        rows.append(executor.run([Chunk(piece, cache, len(piece))]).copy())
+        rows.append(executor.run([Chunk(piece, cache, len(piece))], hidden=not executor.spec.causal).copy())
     return np.concatenate(rows)
 
 
@@ -48,7 +50,7 @@ def test_float32_gives_the_torch_logits_for_any_architecture(spec, length, sizes
 @settings(max_examples=80)
 def test_lower_precisions_stay_near_for_any_architecture(spec, case):
     (precision, tolerance), tokens = case, random_tokens(spec, 67).tolist()
-    actual = executor_for(spec, precision).run([Chunk(tokens, None, len(tokens))])
+    actual = executor_for(spec, precision).run([Chunk(tokens, None, len(tokens))], hidden=not spec.causal)
     assert relative_error(actual, true_logits(spec, tokens)) < tolerance
 
 

@@ -15,14 +15,18 @@ from pyarrow import parquet
 from lmkiln import UserError
 from lmkiln.data.documents import END, Source, stream_documents
 
-PORTUGUESE = "Não há coração que não sinta a emoção de uma canção à noite.\nA avó pôs o pão na mesa — é verdade!\n" * 4
+PORTUGUESE = (
+    "Não há coração que não sinta a emoção de uma canção à noite.\nA avó pôs o pão na mesa — é verdade!\n" * 4
+)
 VIETNAMESE = "Tiếng Việt là ngôn ngữ của người Việt và là ngôn ngữ chính thức tại Việt Nam.\n" * 4
 CHINESE = "汉语是世界上使用人数最多的语言之一，也是联合国的正式语言。\n" * 4
 TEXTS = ['He said "hi", then; left', "two\nlines", "007", "NA", "Việt 🐕 | tab\there"]
 
 
 def documents(*paths, **options):
-    return [part.decode() for part in b"".join(stream_documents(Source.find(paths, **options))).split(END)[:-1]]
+    return [
+        part.decode() for part in b"".join(stream_documents(Source.find(paths, **options))).split(END)[:-1]
+    ]
 
 
 def written(path, content):
@@ -36,7 +40,10 @@ def as_cp1258(text):
     tones = "\u0300\u0301\u0303\u0309\u0323"
     letters = (unicodedata.normalize("NFD", letter) for letter in text)
     split = ("".join(sorted(parts, key=tones.__contains__)) for parts in letters)
-    return "".join(unicodedata.normalize("NFC", parts.rstrip(tones)) + parts[len(parts.rstrip(tones)) :] for parts in split).encode("cp1258")
+    return "".join(
+        unicodedata.normalize("NFC", parts.rstrip(tones)) + parts[len(parts.rstrip(tones)) :]
+        for parts in split
+    ).encode("cp1258")
 
 
 @pytest.mark.parametrize(
@@ -90,7 +97,9 @@ FILES = {
     "semicolons.csv": delimited(GRID, delimiter=";"),
     "hint.csv": "sep=|\n" + delimited(GRID, delimiter="|"),
     "tabs.tsv": delimited(GRID, delimiter="\t").encode("utf-16"),
-    "title.csv": delimited([["Our notes, 2024"], [], [" ID ", "TEXT "], *GRID[1:3], ["", ""], *GRID[3:], []], delimiter=";"),
+    "title.csv": delimited(
+        [["Our notes, 2024"], [], [" ID ", "TEXT "], *GRID[1:3], ["", ""], *GRID[3:], []], delimiter=";"
+    ),
     "padded title.csv": delimited([["Notes", "", ""], *([*row, ""] for row in GRID)]),
     "unnamed index.csv": delimited([["", "text"], *GRID[1:]]),
     "one column.csv": delimited([row[1:] for row in GRID]),
@@ -145,8 +154,17 @@ def test_a_column_can_be_named(tmp_path):
 
 
 def test_folders_and_globs_skip_what_is_not_text_and_count_it(tmp_path, caplog):
-    files = {"b.md": "# B", "sub/a.py": "x = 1", ".git/config": "secret", ".env": "secret", "model/lmkiln.json": "{}"}
-    files |= {"logo.png": b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "package.json": '{"name": "one", "main": "two"}'}
+    files = {
+        "b.md": "# B",
+        "sub/a.py": "x = 1",
+        ".git/config": "secret",
+        ".env": "secret",
+        "model/lmkiln.json": "{}",
+    }
+    files |= {
+        "logo.png": b"\x89PNG\r\n\x1a\n" + bytes(range(256)),
+        "package.json": '{"name": "one", "main": "two"}',
+    }
     for name, content in files.items():
         written(tmp_path / name, content)
     assert documents(tmp_path, tmp_path / "b.md") == ["# B", "x = 1"]

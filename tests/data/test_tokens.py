@@ -13,7 +13,9 @@ from lmkiln.data.batches import TextBatches
 from lmkiln.data.documents import END, Source
 from lmkiln.tokenizer import Tokenizer
 
-AWKWARD = st.lists(st.sampled_from([*"ab1 \n\t.'sé你\u00a0\u3000\u0301\u2028\x85à", "  ", "the", "<|endoftext|>"])).map("".join)
+AWKWARD = st.lists(
+    st.sampled_from([*"ab1 \n\t.'sé你\u00a0\u3000\u0301\u2028\x85à", "  ", "the", "<|endoftext|>"])
+).map("".join)
 
 
 def corpus_of(path, text, **options):
@@ -54,10 +56,17 @@ def test_scored_text_counts_true_bytes_and_no_markers():
 
 
 def test_wide_ids_are_stored_unchanged(tmp_path):
-    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 65535, "b": 65536, "c": 119546, "</s>": 1}, "</s>"))
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({"a": 65535, "b": 65536, "c": 119546, "</s>": 1}, "</s>")
+    )
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     text = corpus_of(tmp_path / "a.txt", "a b c")
-    assert tokens.training_tokens(text, np.ones(1, bool), Tokenizer(backend)).tolist() == [65535, 65536, 119546, 1]
+    assert tokens.training_tokens(text, np.ones(1, bool), Tokenizer(backend)).tolist() == [
+        65535,
+        65536,
+        119546,
+        1,
+    ]
 
 
 @pytest.mark.parametrize("form", ["documents", "paragraphs", "twice over"])
@@ -71,7 +80,10 @@ def test_duplicates_are_never_on_both_sides(form, tmp_path):
     else:
         text = corpus_of(tmp_path / "a.txt", "\n\n".join(rows))
     held_out = text.held_out()
-    validation, training = b"".join(tokens.unseen_text(text, held_out, ~held_out)), b"".join(text.read(~held_out))
+    validation, training = (
+        b"".join(tokens.unseen_text(text, held_out, ~held_out)),
+        b"".join(text.read(~held_out)),
+    )
     validated = [each.encode() for each in texts if each.encode() in validation]
     assert len(validated) > 10
     assert not any(each in training for each in validated)
@@ -84,7 +96,11 @@ def test_a_corpus_holds_its_text_exactly_and_is_cached_by_content(tmp_path, monk
     everything = np.ones(len(first.hashes), bool)
     assert b"".join(first.read(everything)) == text.encode() + END
     assert all(text.encode()[:end].decode() for end in first.bounds[1:])
-    assert corpus_of(tmp_path / "b.txt", text).path == first.path != corpus_of(tmp_path / "a.txt", text + ".").path
+    assert (
+        corpus_of(tmp_path / "b.txt", text).path
+        == first.path
+        != corpus_of(tmp_path / "a.txt", text + ".").path
+    )
     first.path.write_bytes(first.path.read_bytes().replace(b"the", b"xxx"))
     assert b"".join(corpus_of(tmp_path / "a.txt", text).read(everything)) == text.encode() + END
 

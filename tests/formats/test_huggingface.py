@@ -22,7 +22,10 @@ def rotary(kind, **settings):
 SHORT = {"original_max_position_embeddings": 16}
 CONFIGS = {
     "gpt2": ("gpt2", SHAPE | {"n_positions": 64}),
-    "gpt2 untied": ("gpt2", SHAPE | {"n_inner": 50, "tie_word_embeddings": False, "activation_function": "gelu"}),
+    "gpt2 untied": (
+        "gpt2",
+        SHAPE | {"n_inner": 50, "tie_word_embeddings": False, "activation_function": "gelu"},
+    ),
     "llama": ("llama", DECODER | {"tie_word_embeddings": True}),
     "llama biased": ("llama", DECODER | {"attention_bias": True, "mlp_bias": True, "head_dim": 20}),
     "llama 3": ("llama", DECODER | rotary("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **SHORT)),
@@ -45,7 +48,9 @@ def random_transformers_model(case):
 
 @torch.no_grad()
 def their_logits(folder, tokens=TOKENS):
-    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
     assert not any(report.values())
     return model(torch.tensor([tokens])).logits[0].numpy()
 
@@ -54,7 +59,9 @@ def their_logits(folder, tokens=TOKENS):
 def test_each_family_comes_in_and_goes_out_with_the_same_logits(case, tmp_path):
     random_transformers_model(case).save_pretrained(tmp_path / "in")
     expected = their_logits(tmp_path / "in")
-    np.testing.assert_allclose(lmkiln.load(tmp_path / "in", precision="f32").logits(TOKENS), expected, atol=1e-4)
+    np.testing.assert_allclose(
+        lmkiln.load(tmp_path / "in", precision="f32").logits(TOKENS), expected, atol=1e-4
+    )
     lmkiln.export(tmp_path / "in", tmp_path / "out", format="hf")
     np.testing.assert_allclose(their_logits(tmp_path / "out"), expected, atol=1e-4)
 
@@ -72,7 +79,14 @@ def test_sharded_bfloat16_and_torch_files(tmp_path):
 
 @pytest.mark.parametrize(
     ("preset", "settings"),
-    [("kiln", {}), ("llama", {"out_bias": True}), ("qwen3", {}), ("gpt2", {}), ("bark", {}), ("gated", {"residual": "standard"})],
+    [
+        ("kiln", {}),
+        ("llama", {"out_bias": True}),
+        ("qwen3", {}),
+        ("gpt2", {}),
+        ("bark", {}),
+        ("gated", {"residual": "standard"}),
+    ],
 )
 def test_our_presets_run_in_transformers_with_our_ids(preset, settings, tmp_path):
     model = tiny_model(preset, context=64, **settings)
@@ -85,7 +99,11 @@ def test_our_presets_run_in_transformers_with_our_ids(preset, settings, tmp_path
 
 @pytest.mark.parametrize(
     ("preset", "settings", "cause"),
-    [("rotary", {}, "norm is layer"), ("gated", {}, "residual is gated"), ("bark", {"output_vocab_size": 9}, "output_vocab")],
+    [
+        ("rotary", {}, "norm is layer"),
+        ("gated", {}, "residual is gated"),
+        ("bark", {"output_vocab_size": 9}, "output_vocab"),
+    ],
 )
 def test_what_no_stock_architecture_expresses_is_refused_by_name(preset, settings, cause, tmp_path):
     with pytest.raises(lmkiln.UserError, match=cause):
@@ -129,4 +147,7 @@ def test_pretrained_models_give_the_greedy_tokens_of_transformers(name):
     theirs = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     inputs = AutoTokenizer.from_pretrained(name)(prompt, return_tensors="pt")
     expected = theirs.generate(**inputs, max_new_tokens=24, do_sample=False)[0, inputs.input_ids.shape[1] :]
-    assert lmkiln.load(name, precision="f32").generate(prompt, max_tokens=24, temperature=0).tokens == expected.tolist()
+    assert (
+        lmkiln.load(name, precision="f32").generate(prompt, max_tokens=24, temperature=0).tokens
+        == expected.tolist()
+    )

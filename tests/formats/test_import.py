@@ -28,7 +28,11 @@ def imported(fixtures, tmp_path):
         state = {name[6:]: tensor.float() for name, tensor in recorded.items() if name.startswith("state/")}
         torch.save(edit(state), tmp_path / "state.pt")
         preset, needed = CASES[case]
-        options = {"preset": preset, "tokenizer": tmp_path / "tokenizer.json", "model": needed if settings is None else settings}
+        options = {
+            "preset": preset,
+            "tokenizer": tmp_path / "tokenizer.json",
+            "model": needed if settings is None else settings,
+        }
         lmkiln.import_model(tmp_path / "state.pt", tmp_path / "model", **options)
         model = lmkiln.load(tmp_path / "model", precision="f32")
         return model, Transformer.from_weights(model.spec, model.checkpoint.weights).eval(), recorded
@@ -51,7 +55,9 @@ def test_rotary_attention_maps_and_smoothed_loss(imported):
     model, module, recorded = imported("rotary")
     module(recorded["tokens"], trace=(trace := Trace()))
     assert_close(torch.stack(trace.attention), recorded["attention"])
-    assert_close(module.loss(recorded["tokens"], recorded["tokens"].flip(1), label_smoothing=0.1), recorded["loss"])
+    assert_close(
+        module.loss(recorded["tokens"], recorded["tokens"].flip(1), label_smoothing=0.1), recorded["loss"]
+    )
     assert model.checkpoint.manifest.sampling.repetition_penalty == 1.3
 
 
@@ -62,11 +68,18 @@ def test_bark_merged_prompt_cache_and_positions(imported, case):
     merged = torch.cat([embedded[:, :256] + embedded[:, 256:512], embedded[:, 512:]], dim=1)
     cache = Cache(model.spec, batch=2)
     first = module(embeddings=merged, cache=cache)[:, -1:]
-    assert_close(torch.cat([first, module(recorded["new_tokens"], cache=cache)], dim=1), recorded["merged_logits"])
-    assert_close(module(recorded["tokens"], positions=recorded["positions"])[:, -1:], recorded["positioned_logits"])
+    assert_close(
+        torch.cat([first, module(recorded["new_tokens"], cache=cache)], dim=1), recorded["merged_logits"]
+    )
+    assert_close(
+        module(recorded["tokens"], positions=recorded["positions"])[:, -1:], recorded["positioned_logits"]
+    )
     with model.scheduler.exclusive() as executor:
         executor.run([Chunk(merged[0].numpy(), own := executor.new_cache(270))])
-        assert_close(executor.run([Chunk(recorded["new_tokens"][0].tolist(), own, 3)]), recorded["merged_logits"][0, 1:])
+        assert_close(
+            executor.run([Chunk(recorded["new_tokens"][0].tolist(), own, 3)]),
+            recorded["merged_logits"][0, 1:],
+        )
 
 
 def test_wrapped_names_and_stored_arguments_are_understood(imported):
@@ -90,7 +103,12 @@ class Trap:
 @pytest.mark.parametrize(
     ("case", "edit", "settings", "message"),
     [
-        ("rotary", without("transformer.h.1.mlp.w3.weight"), None, r"lacks the tensor transformer\.h\.1\.mlp\.w3"),
+        (
+            "rotary",
+            without("transformer.h.1.mlp.w3.weight"),
+            None,
+            r"lacks the tensor transformer\.h\.1\.mlp\.w3",
+        ),
         ("rotary", lambda state: state | {"extra.weight": torch.ones(1)}, None, r"extra\.weight"),
         ("rotary", dict, {}, r"--model\.heads"),
         ("rotary", dict, {"heads": 4}, "has shape"),

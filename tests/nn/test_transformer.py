@@ -36,13 +36,21 @@ def test_packed_texts_never_see_each_other(spec, sizes):
 def test_the_chunked_loss_is_cross_entropy(smoothing, monkeypatch):
     monkeypatch.setattr(loss, "_CPU_CHUNK_LOGITS", 1)
     spec = tiny_spec(tied=True)
-    model, tokens, targets = random_model(spec), random_tokens(spec, 40, 32), random_tokens(spec, 40, 32, seed=1)
+    model, tokens, targets = (
+        random_model(spec),
+        random_tokens(spec, 40, 32),
+        random_tokens(spec, 40, 32, seed=1),
+    )
     targets[::2, 3:] = -1
     logits = model(tokens).flatten(0, 1)
-    expected = torch.nn.functional.cross_entropy(logits, targets.flatten(), ignore_index=-1, label_smoothing=smoothing)
+    expected = torch.nn.functional.cross_entropy(
+        logits, targets.flatten(), ignore_index=-1, label_smoothing=smoothing
+    )
     actual = model.loss(tokens, targets, label_smoothing=smoothing)
     torch.testing.assert_close(actual, expected)
-    for pair in zip(*(torch.autograd.grad(each, list(model.parameters())) for each in (actual, expected)), strict=True):
+    for pair in zip(
+        *(torch.autograd.grad(each, list(model.parameters())) for each in (actual, expected)), strict=True
+    ):
         torch.testing.assert_close(*pair)
 
 
@@ -63,7 +71,9 @@ def test_a_trace_holds_each_layers_states_and_attention():
 
 
 def test_one_seed_gives_two_architectures_the_same_shared_weights():
-    plain, gated = (Transformer(tiny_spec("gated", residual=kind), seed=3).state_dict() for kind in ("standard", "gated"))
+    plain, gated = (
+        Transformer(tiny_spec("gated", residual=kind), seed=3).state_dict() for kind in ("standard", "gated")
+    )
     assert len(gated) > len(plain) and all(torch.equal(weight, gated[name]) for name, weight in plain.items())
 
 

@@ -4,6 +4,7 @@ import io
 import os
 import sys
 import time
+from contextlib import suppress
 
 STARTED = time.monotonic()  # a time budget covers the imports too
 
@@ -16,9 +17,9 @@ def main(arguments: list[str] | None = None) -> None:
     from lmkiln.progress import notices
 
     # A pipe carries UTF-8 whatever the locale; a terminal shows what it can.
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="replace")
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
+        with suppress(AttributeError, io.UnsupportedOperation):
+            stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="replace")  # type: ignore[union-attr]
     try:
         with notices(os.environ.get("RANK", "0") == "0"):
             app(arguments, exit_on_error=False, print_error=False, result_action="return_none")

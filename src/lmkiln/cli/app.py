@@ -3,7 +3,7 @@
 from cyclopts import App, Parameter
 
 import lmkiln
-from lmkiln.cli import converting, running, training
+from lmkiln.cli import answering, converting, running, training
 
 app = App(
     name="lmkiln",
@@ -23,6 +23,9 @@ app = App(
 app.register_install_completion_command()
 app.command(training.train)
 app.command(running.generate)
+app.command(answering.chat)
+app.command(answering.match)
+app.command(answering.embed)
 app.command(running.evaluate, name="eval")
 app.command(converting.import_model, name="import")
 app.command(converting.export)

@@ -1,22 +1,55 @@
 """Options and output that several commands share."""
 
 import json
+import sys
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 
-ModelName = Annotated[str, Parameter(help="A folder that train wrote, a Hugging Face folder or hub id, or a .gguf file.")]
+ModelName = Annotated[
+    str, Parameter(help="A folder that train wrote, a Hugging Face folder or hub id, or a .gguf file.")
+]
 Device = Annotated[str, Parameter(help="auto, cpu, cuda or mps.")]
 Threads = Annotated[int | None, Parameter(help="CPU threads. By default, all the cores allowed.")]
 Precision = Annotated[
     Literal["int8", "int4", "bf16", "f32"] | None, Parameter(help="int8 by default on a CPU. f32 is exact.")
 ]
 Json = Annotated[bool, Parameter(name="--json", help="Print the result as JSON, and nothing else on stdout.")]
-Column = Annotated[str | None, Parameter(help="The column of a table that holds the text. By default it is found.")]
-Encoding = Annotated[str | None, Parameter(help="The files' encoding, such as cp1252. By default it is detected.")]
-ModelSettings = Annotated[
-    dict[str, str] | None, Parameter(name="--model", help="An architecture setting, such as `--model.layers 6`.")
+Column = Annotated[
+    str | None, Parameter(help="The column of a table that holds the text. By default it is found.")
 ]
+Encoding = Annotated[
+    str | None, Parameter(help="The files' encoding, such as cp1252. By default it is detected.")
+]
+ModelSettings = Annotated[
+    dict[str, str] | None,
+    Parameter(name="--model", help="An architecture setting, such as `--model.layers 6`."),
+]
+Embedder = Annotated[
+    str | None,
+    Parameter(help="A model for matching: the multilingual MiniLM by default, or none for no download."),
+]
+
+_CONTROLS = dict.fromkeys(code for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t")
+
+
+@Parameter(name="*")
+@dataclass(frozen=True)
+class SheetColumns:
+    question_column: str | None = None
+    "The column of questions, by name or number. Usual names are found."
+    answer_column: str | None = None
+    "The column of answers."
+    context_column: str | None = None
+    "A column to put after each question, or none."
+    label_column: str | None = None
+    "A column of classes, in place of answers."
+
+
+def printable(text: str) -> str:
+    """On a terminal, text from a model or a sheet must not act as commands."""
+    return text.translate(_CONTROLS) if sys.stdout.isatty() else text
 
 
 def print_json(value: Any) -> None:

@@ -1,12 +1,24 @@
 """The commands that run a model."""
 
 import sys
+from dataclasses import asdict
 from typing import Annotated
 
 from cyclopts import Parameter
 
 import lmkiln
-from lmkiln.cli.common import Column, Device, Encoding, Json, ModelName, Precision, Threads, print_json
+from lmkiln.cli.common import (
+    Column,
+    Device,
+    Encoding,
+    Json,
+    ModelName,
+    Precision,
+    SheetColumns,
+    Threads,
+    print_json,
+    printable,
+)
 
 Text = Annotated[str, Parameter(allow_leading_hyphen=True)]
 
@@ -85,7 +97,7 @@ def generate(
     if sys.stdout.isatty():
         print(prompt, end="", file=sys.stderr, flush=True)
     for piece in stream:
-        print(piece, end="", flush=True)
+        print(printable(piece), end="", flush=True)
     print()
 
 
@@ -93,7 +105,9 @@ def evaluate(
     model: ModelName,
     /,
     *data: Annotated[str, Parameter(required=True)],
+    faq: str | None = None,
     column: Column = None,
+    columns: SheetColumns | None = None,
     encoding: Encoding = None,
     precision: Annotated[Precision, Parameter(help="f32 is the standard measure.")] = "f32",
     device: Device = "auto",
@@ -102,19 +116,39 @@ def evaluate(
 ) -> None:
     """Measure a model on text, in bits per byte. Lower is better, and any two models can be compared.
 
+    On a table of scored pairs it gives the Spearman correlation of the model's cosines with the scores.
+    With --faq it gives the share of a table's questions whose best match has the right answer.
+
     ```
     lmkiln eval my-model held-out.txt
+    lmkiln eval my-embedder test.csv --faq train.csv
     ```
 
     Parameters
     ----------
     data
         Files, folders or globs, as for train.
+    faq
+        A sheet to match against, with the model (or none) as the embedder.
     """
-    loaded = lmkiln.load(model, precision=precision, device=device, threads=threads)
-    scores = loaded.evaluate(data, column=column, encoding=encoding)
+    named = asdict(columns or SheetColumns())
+    loaded = (
+        None
+        if faq and model == "none"
+        else lmkiln.load(model, precision=precision, device=device, threads=threads)
+    )
+    if loaded and not faq:
+        scores = loaded.evaluate(data, column=column, encoding=encoding, **named)
+    else:
+        scores = lmkiln.load_faq(faq or "", embedder=loaded or "none", encoding=encoding, **named).accuracy(
+            data
+        )
     if as_json:
         print_json(scores)
         return
     for name, value in scores.items():
-        print(f"{name.replace('_', ' '):16}{value:,}" if isinstance(value, int) else f"{name.replace('_', ' '):16}{value:.4f}")
+        print(
+            f"{name.replace('_', ' '):16}{value:,}"
+            if isinstance(value, int)
+            else f"{name.replace('_', ' '):16}{value:.4f}"
+        )

@@ -1,14 +1,23 @@
 """The commands that train."""
 
 import sys
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-import lmkiln
 from lmkiln.cli import STARTED
-from lmkiln.cli.common import Column, Encoding, Json, ModelSettings, Threads, print_json
+from lmkiln.cli.common import (
+    Column,
+    Encoding,
+    Json,
+    ModelSettings,
+    SheetColumns,
+    Threads,
+    print_json,
+    printable,
+)
 
 _CLOSING_SECONDS = 0.55  # for the sample, and for Python to start and exit
 
@@ -30,18 +39,23 @@ def train(
     config: Path | None = None,
     model: ModelSettings = None,
     train: TrainSettings = None,
+    base: Annotated[str | None, Parameter(name="--from")] = None,
+    lora: int | None = None,
+    task: Literal["lm", "embed"] | None = None,
     tokenizer: str | None = None,
     column: Column = None,
+    columns: SheetColumns | None = None,
     encoding: Encoding = None,
     device: str | None = None,
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
-    """Train a model on your text. Its size and settings follow from the data, the device and the budget.
+    """Train a model on your text, or on a table of questions and answers. Its size and settings follow from the data, the device and the budget.
 
     ```
     lmkiln train book.txt --out my-model
     lmkiln train notes/ "posts/*.jsonl" --out my-model --time 10m
+    lmkiln train faq.xlsx --from HuggingFaceTB/SmolLM2-135M-Instruct --lora 16 --out my-bot --time 5m
     ```
 
     Parameters
@@ -66,26 +80,28 @@ def train(
         small, medium or large, instead of a size that fits the budget.
     config
         A TOML file of options, with the tables [model] and [train].
+    base
+        A model to go on from: one of ours, or a pretrained one.
+    lora
+        With --from: train adapters of this rank, which are merged in on saving.
+    task
+        lm (the default) to write text or answers; embed to give texts vectors for matching.
     tokenizer
         A tokenizer.json file or a model whose tokenizer to reuse.
     device
         auto, cpu, cuda or mps.
     """
-    given = {name: value for name, value in locals().items() if name not in ("config", "as_json")}
+    given = {name: value for name, value in locals().items() if name not in ("config", "columns", "as_json")}
     from lmkiln.engine.sampler import sampler_library
     from lmkiln.training.options import Options
 
-    options = Options.gather(config, **given)
+    options = Options.gather(config, **given, **asdict(columns or SheetColumns()))
     from lmkiln.training import run
 
     sampler_library()  # compiles beside the run, if need be
-    if not run.train(options, STARTED, _CLOSING_SECONDS):
-        return
-    # Through torch, which is loaded already: the CPU engine may still have to be compiled.
-    trained = lmkiln.load(out, backend="torch", device="cpu")
-    record = trained.checkpoint.manifest.training or {}
-    if as_json:
-        print_json({"out": str(out), "parameters": trained.num_parameters()} | record["result"])
-        return
-    print("Sample:", file=sys.stderr, flush=True)
-    print(trained.generate("\n", max_tokens=80 if trained.num_parameters() < 2e7 else 20, ignore_eos=True, seed=0).text.strip())
+    outcome = run.train(options, STARTED, _CLOSING_SECONDS, with_sample=not as_json)
+    if outcome and as_json:
+        print_json({"out": str(out)} | outcome.result)
+    elif outcome and outcome.sample:
+        print("Sample:", file=sys.stderr, flush=True)
+        print(printable(outcome.sample))

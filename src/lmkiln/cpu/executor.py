@@ -97,6 +97,8 @@ class CpuExecutor:
         return self._weights["embed.weight"][list(tokens), : self.spec.width].astype(np.float32)
 
     def run(self, chunks: Sequence[Chunk], hidden: bool = False) -> np.ndarray:
+        if not (hidden or self.spec.causal):
+            raise ValueError("A model that is not causal has no logits.")
         program = self._program
         wanted: list[int] = []  # the table's rows: those with outputs, then the rest
         rest: list[int] = []
@@ -119,13 +121,17 @@ class CpuExecutor:
                 inputs = [-1] * count
             for index, token in enumerate(inputs):
                 end = first + start + (index + 1 if self.spec.causal else count)
-                (rest if index < count - outputs else wanted).extend((token, start + index, address, first, end))
+                (rest if index < count - outputs else wanted).extend(
+                    (token, start + index, address, first, end)
+                )
         outputs, rows = len(wanted) // ROW_FIELDS, (len(wanted) + len(rest)) // ROW_FIELDS
         if rows > self.max_rows or (outputs > MAX_LOGIT_ROWS and not hidden):
             raise ValueError(f"{rows} tokens with {outputs} outputs are too many for one run.")
         struct.pack_into(f"{2 + rows * ROW_FIELDS}q", program.step.data, 0, rows, outputs, *wanted, *rest)
         for vectors, wanted_at, rest_at, unwanted in embedded:
-            places = np.r_[outputs + rest_at + np.arange(unwanted), wanted_at + np.arange(len(vectors) - unwanted)]
+            places = np.r_[
+                outputs + rest_at + np.arange(unwanted), wanted_at + np.arange(len(vectors) - unwanted)
+            ]
             program.input[places] = np.pad(vectors, ((0, 0), (0, program.input.shape[1] - self.spec.width)))
 
         code, length = self._variants[hidden, rows == len(chunks)]

@@ -64,7 +64,9 @@ def _quantise(target: Bytes, row: F32, groups: int, rotated: F32) -> None:
         store(rotated, at + 2 * LANES, c)
         store(rotated, at + 3 * LANES, d)
         peaks = maximum(maximum(absolute(a), absolute(b)), maximum(absolute(c), absolute(d)))
-        view(target + (group * INPUT_GROUP_BYTES + GROUP), "f32")[0] = largest(maximum(1e-30, peaks) * (1 / 127))
+        view(target + (group * INPUT_GROUP_BYTES + GROUP), "f32")[0] = largest(
+            maximum(1e-30, peaks) * (1 / 127)
+        )
     for group in range(groups):
         out, sums = target + group * INPUT_GROUP_BYTES, ints(0)
         factor = float32(1) / view(out + GROUP, "f32")[0]
@@ -105,7 +107,10 @@ def linear(op: Linear, part: int, parts: int, thread: int, real: Real) -> None:
     row_part, column_part = divmod(part, column_parts)
     start = all_rows * row_part // row_parts
     rows = all_rows * (row_part + 1) // row_parts - start
-    first_panel, end_panel = op.panels * column_part // column_parts, op.panels * (column_part + 1) // column_parts
+    first_panel, end_panel = (
+        op.panels * column_part // column_parts,
+        op.panels * (column_part + 1) // column_parts,
+    )
     if rows == 0 or first_panel == end_panel:
         return
 
@@ -135,9 +140,19 @@ def linear(op: Linear, part: int, parts: int, thread: int, real: Real) -> None:
             height = short + (number < taller)
             if op.bits == FLOAT_BITS:
                 left = (inputs + row * (op.stride + LANES), op.stride + LANES, 1)
-                matmul((tile, PANEL), left, (view(weights, real), PANEL), (height, PANEL, op.stride), False, distance + 0)
+                matmul(
+                    (tile, PANEL),
+                    left,
+                    (view(weights, real), PANEL),
+                    (height, PANEL, op.stride),
+                    False,
+                    distance + 0,
+                )
             else:
-                quantised, ahead = view(inputs, "i8") + row * input_bytes, weights + (distance + number * portion)
+                quantised, ahead = (
+                    view(inputs, "i8") + row * input_bytes,
+                    weights + (distance + number * portion),
+                )
                 quantised_tile(height, op.bits, (tile, weights, quantised, input_bytes, groups, ahead, step))
             _finish(op, tile, start + row, height, panel)
             row += height

@@ -74,8 +74,14 @@ class Packing:
                 rows, columns = _padded(matrices[module][0], PANEL), _padded(matrices[module][1], GROUP)
                 self._add(name, name, rows, *((columns, self._bits(name)) if len(shape) == 2 else ()))
             elif len(shape) == 1:
-                self._add(name, name, head_places(spec) if module in ("q_norm", "k_norm") else _padded(shape[0], GROUP))
+                self._add(
+                    name,
+                    name,
+                    head_places(spec) if module in ("q_norm", "k_norm") else _padded(shape[0], GROUP),
+                )
         outputs = _padded(spec.output_vocab_size, PANEL)
+        if not spec.causal:  # an encoder predicts nothing, and its head would be most of the file
+            outputs = np.full(PANEL, -1)
         self._add("head.weight", spec.head_name, outputs, width, self._bits("head.weight"))
         self._add("head.bias", "", outputs)
         self._add("head.shift", "", width)  # the final norm's bias, as the head sees it
@@ -127,7 +133,9 @@ class Packing:
         file.seek(entry.offset)
         for block in _blocks(entry, tensor):
             if not np.isfinite(block).all():
-                raise UserError(f"The tensor {entry.source or name} holds NaN or infinity, so the model cannot run.")
+                raise UserError(
+                    f"The tensor {entry.source or name} holds NaN or infinity, so the model cannot run."
+                )
             if entry.bits:
                 block = quantised_panels(block, entry.bits, current_target().weight_offset)
             elif entry.bits == FLOAT_BITS:
@@ -154,4 +162,8 @@ def _blocks(entry: Entry, tensor: np.ndarray) -> Iterator[np.ndarray]:
         rows = entry.rows[start : start + height]
         block = tensor[rows]
         block[rows < 0] = 0
-        yield np.where(columns < 0, np.float32(0), block[:, columns]) if columns is not None and reordered else block
+        yield (
+            np.where(columns < 0, np.float32(0), block[:, columns])
+            if columns is not None and reordered
+            else block
+        )

@@ -16,7 +16,9 @@ Buffer = np.ndarray  # (rows, padded width) float32
 class Program:
     """Instructions, and the memory that they work in. Memory that a step does not reach costs nothing."""
 
-    def __init__(self, packing: Packing, weights: Mapping[str, np.ndarray], max_rows: int, threads: int) -> None:
+    def __init__(
+        self, packing: Packing, weights: Mapping[str, np.ndarray], max_rows: int, threads: int
+    ) -> None:
         self.spec = spec = packing.spec
         self._packing, self._weights, self._max_rows = packing, weights, max_rows
         self.head_size = len(head_places(spec))
@@ -34,11 +36,15 @@ class Program:
         self._zeros = aligned_zeros(self.input.shape[1])
         widest = max(buffer.shape[1] for buffer in (self._mixed, self._inner, self.input))
         queries = max(isa.QUERY_TILE, spec.heads) + 2  # and two rows of scales
-        room = max((max_rows + 8) * (widest + LANES), queries * (2 * self.head_size + spec.context + 3 * LANES))
+        room = max(
+            (max_rows + 8) * (widest + LANES), queries * (2 * self.head_size + spec.context + 3 * LANES)
+        )
         self._scratch = aligned_zeros((threads, round_up(room, 1024)))
 
         positions = weights.get("positions.weight")
-        self._emit(isa.Embed, self.step[2:], weights["embed.weight"], positions, self.input, self.input.shape[1])
+        self._emit(
+            isa.Embed, self.step[2:], weights["embed.weight"], positions, self.input, self.input.shape[1]
+        )
         x = self._gated(self.input) if spec.residual == "gated" else self._standard(self.input)
         body = self._instructions[:]
         self._norm("norm", x, self.hidden)
@@ -47,7 +53,9 @@ class Program:
         to_logits = to_logits._replace(shift=weights["head.shift"])
         # By whether final states are wanted, and whether every row has a cache to itself.
         self.variants = {
-            (hidden, apart): _assemble([*(_fused(body) if apart else body), to_hidden if hidden else to_logits])
+            (hidden, apart): _assemble(
+                [*(_fused(body) if apart else body), to_hidden if hidden else to_logits]
+            )
             for hidden in (False, True)
             for apart in (False, True)
         }
@@ -78,7 +86,9 @@ class Program:
             x = out
         return x
 
-    def _sublayer(self, index: int, x: Buffer, onto: Buffer | None, out: Buffer, normed: bool = False) -> None:
+    def _sublayer(
+        self, index: int, x: Buffer, onto: Buffer | None, out: Buffer, normed: bool = False
+    ) -> None:
         spec, layer = self.spec, f"layers.{index // 2}"
         norm = None if normed else self._norm_name(index)
         if index % 2:
@@ -88,9 +98,23 @@ class Program:
         self._linear(f"{layer}.attention.qkv", x, self._qkv, norm)
         gains = (self._weights.get(f"{layer}.attention.{part}_norm.weight") for part in "qk")
         fields = (
-            *(self.step[2:], self._qkv, self._qkv.shape[1], spec.heads, spec.kv_heads, self.head_size, spec.head_size),
+            *(
+                self.step[2:],
+                self._qkv,
+                self._qkv.shape[1],
+                spec.heads,
+                spec.kv_heads,
+                self.head_size,
+                spec.head_size,
+            ),
             *(*gains, spec.norm_eps, self._weights.get("rotary")),
-            *(isa.head_block_size(self.head_size), index // 2 * self.layer_stride, spec.layers * self.layer_stride, self._mixed, self._mixed.shape[1]),
+            *(
+                isa.head_block_size(self.head_size),
+                index // 2 * self.layer_stride,
+                spec.layers * self.layer_stride,
+                self._mixed,
+                self._mixed.shape[1],
+            ),
             *(self._scratch, self._scratch.shape[1]),
         )
         self._emit(isa.Attention, 1, 0, *fields)
@@ -130,10 +154,19 @@ class Program:
         )
 
     def _mix(
-        self, sources: Sequence[Buffer], probe: np.ndarray, out: Buffer, base: Buffer | None, scales: tuple[float, float]
+        self,
+        sources: Sequence[Buffer],
+        probe: np.ndarray,
+        out: Buffer,
+        base: Buffer | None,
+        scales: tuple[float, float],
     ) -> None:
         addresses, stride = np.array([source.ctypes.data for source in sources], np.int64), out.shape[1]
-        scoring = (probe, stride, self.spec.mixer_width**-0.5, 0.0) if probe.ndim == 2 else (probe, 0, 1.0, self.spec.norm_eps)
+        scoring = (
+            (probe, stride, self.spec.mixer_width**-0.5, 0.0)
+            if probe.ndim == 2
+            else (probe, 0, 1.0, self.spec.norm_eps)
+        )
         self._emit(
             isa.Mix,
             *(addresses, len(sources), stride, self.spec.width, *scoring),

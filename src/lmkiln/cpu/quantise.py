@@ -26,7 +26,9 @@ def _nearest_level() -> np.ndarray:
 
 def _to_int8(groups: np.ndarray, offset: int) -> tuple[np.ndarray, np.ndarray]:
     peaks = np.maximum(groups.max(axis=1), -groups.min(axis=1)).clip(min=1e-30)
-    scales = (peaks * np.float32(1.004 / 127)).astype(ml_dtypes.bfloat16)  # rounding must not make it too small
+    scales = (peaks * np.float32(1.004 / 127)).astype(
+        ml_dtypes.bfloat16
+    )  # rounding must not make it too small
     groups /= scales.astype(np.float32)[:, None]
     return scales, np.rint(groups, out=groups).astype(np.int8).view(np.uint8) + np.uint8(offset)
 
@@ -44,7 +46,10 @@ def _to_int4(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     products, squares = np.empty((2, len(trials), len(groups)), np.float32)
     for number, factor in enumerate(trials):
         levels = values.take(places(factor))
-        products[number], squares[number] = np.einsum("ij,ij->i", levels, units), np.einsum("ij,ij->i", levels, levels)
+        products[number], squares[number] = (
+            np.einsum("ij,ij->i", levels, units),
+            np.einsum("ij,ij->i", levels, levels),
+        )
     best = (products**2 / squares).argmax(axis=0)
     scales = (products / squares)[best, np.arange(len(groups))] * peaks
     return scales.astype(ml_dtypes.bfloat16), _nearest_level().take(places(trials[best, None]))
@@ -59,4 +64,6 @@ def quantised_panels(matrix: np.ndarray, bits: int, offset: int) -> np.ndarray:
     if bits == 4:
         runs = runs[..., : PANEL // 2] | runs[..., PANEL // 2 :] << 4
     parts = (scales.reshape(panels, PANEL, groups).transpose(0, 2, 1), runs)
-    return np.concatenate([np.ascontiguousarray(part).view(np.uint8).reshape(panels, groups, -1) for part in parts], 2)
+    return np.concatenate(
+        [np.ascontiguousarray(part).view(np.uint8).reshape(panels, groups, -1) for part in parts], 2
+    )

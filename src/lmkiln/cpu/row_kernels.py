@@ -23,7 +23,9 @@ def normalise(op: Norm | Linear, row: int, out: F32) -> None:
     source = op.source + row * op.stride
     mean, scale = row_statistics(source, op.width, op.centered, op.eps)
     for index in range(0, op.stride, LANES):
-        store(out, index, fma((load(source, index) - mean) * scale, load(op.gain, index), load(op.shift, index)))
+        store(
+            out, index, fma((load(source, index) - mean) * scale, load(op.gain, index), load(op.shift, index))
+        )
 
 
 @kernel

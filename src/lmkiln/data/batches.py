@@ -1,6 +1,7 @@
 """What each training step reads. A batch follows from the seed and the step's number alone."""
 
-from functools import lru_cache
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -24,7 +25,11 @@ class Batch(NamedTuple):
         return int((self.targets != IGNORED).sum())
 
     def rows(self, chosen: slice) -> "Batch":
-        return Batch(self.tokens[chosen], self.targets[chosen], None if self.segments is None else self.segments[chosen])
+        return Batch(
+            self.tokens[chosen],
+            self.targets[chosen],
+            None if self.segments is None else self.segments[chosen],
+        )
 
 
 class Batches(Protocol):
@@ -68,7 +73,7 @@ class TextBatches:
         self._context, self._sequences, self._seed = context, sequences, seed
         self._short_start, self._noise = short_start and context % SHORT_WINDOWS == 0, noise
         self._pieces = -(-len(tokens) // context)
-        self._halves = _halves(tokenizer) if noise else np.empty((0, 2), np.int64)
+        self._splitter = Noise(tokenizer)
         self._starts = lru_cache(maxsize=2)(self._shuffled_starts)
 
     def _shuffled_starts(self, epoch: int) -> np.ndarray:
@@ -81,26 +86,55 @@ class TextBatches:
         if self._short_start and progress < _SHORT_UNTIL and turn < SHORT_WINDOWS:
             length //= SHORT_WINDOWS
             first, count, offset = first - turn * count, count * SHORT_WINDOWS, turn * length
-        starts = [self._starts(piece // self._pieces)[piece % self._pieces] for piece in range(first, first + count)]
-        rows = self._tokens[(np.array(starts)[:, None] + offset + np.arange(length + 1)) % self.size].astype(np.int64)
+        starts = [
+            self._starts(piece // self._pieces)[piece % self._pieces] for piece in range(first, first + count)
+        ]
+        rows = self._tokens[(np.array(starts)[:, None] + offset + np.arange(length + 1)) % self.size].astype(
+            np.int64
+        )
         if not self._noise or progress > _NOISE_UNTIL:
             return Batch(rows[:, :-1], rows[:, 1:])
         random = np.random.default_rng([self._seed, 1, step])
-        split = (random.random(rows.shape) < self._noise) & (self._halves[rows, 0] >= 0)
-        pairs = np.where(split[..., None], self._halves[rows], np.stack([rows, np.full_like(rows, -1)], -1))
-        kept = (pairs >= 0).reshape(count, -1)
-        rows = pairs.reshape(count, -1)[kept & (kept.cumsum(1) <= length + 1)].reshape(count, -1)
+        pairs = self._splitter.split(rows, self._noise, random).reshape(count, -1)
+        rows = pairs[(pairs >= 0) & ((pairs >= 0).cumsum(1) <= length + 1)].reshape(count, -1)
         inputs = rows[:, :-1].copy()
         replaced = random.random(inputs.shape) < self._noise / 2
         inputs[replaced] = self._tokens[random.integers(self.size, size=replaced.sum())]
         return Batch(inputs, rows[:, 1:])
 
 
-def _halves(tokenizer: Tokenizer) -> np.ndarray:
-    """(size, 2): the ids that each id was merged from, or -1."""
-    model = tokenizer.description["model"]
-    halves, ids = np.full((tokenizer.size, 2), -1), model["vocab"]
-    for left, right in model.get("merges", ()):
-        if left + right in ids:
-            halves[ids[left + right]] = ids[left], ids[right]
-    return halves
+class Noise:
+    """Other spellings of the same text in tokens, so that a model that reads it many times learns more than one."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+
+    @cached_property
+    def _halves(self) -> np.ndarray:
+        """(size, 2): the ids that each id was merged from, or itself and -1."""
+        model, size = self._tokenizer.description["model"], self._tokenizer.size
+        halves, ids = np.stack([np.arange(size), np.full(size, -1)], axis=1), model["vocab"]
+        for left, right in model.get("merges", ()):
+            if left + right in ids:
+                halves[ids[left + right]] = ids[left], ids[right]
+        return halves
+
+    def split(self, tokens: np.ndarray, share: float, random: np.random.Generator) -> np.ndarray:
+        """(..., 2): for about `share` of the tokens their halves, and for the others the token and -1."""
+        pairs, whole = self._halves[tokens], random.random(tokens.shape) >= share
+        pairs[whole, 0], pairs[whole, 1] = tokens[whole], -1
+        return pairs
+
+    def thin(
+        self, texts: Sequence[np.ndarray], share: float, random: np.random.Generator
+    ) -> list[np.ndarray]:
+        """Split that share of each text's tokens, and drop half as many. Markers and first tokens stay."""
+        starts = np.cumsum([0, *map(len, texts)])
+        tokens = np.concatenate(texts)
+        pairs = self.split(tokens, share, random)
+        dropped = (random.random(len(tokens)) < share / 2) & ~np.isin(
+            tokens, list(self._tokenizer.special.values())
+        )
+        dropped[starts[:-1]] = False
+        pairs[dropped] = -1
+        return np.split(pairs[pairs >= 0], np.cumsum((pairs >= 0).sum(1))[starts[1:-1] - 1])

@@ -43,7 +43,9 @@ def text_column(table: Table, name: str | None) -> str:
     longest = next((column for column, size in sizes.most_common(1) if size >= 0.8 * sizes.total()), None)
     if (found := usual or longest or table.find(["text"])) is None:
         columns = ", ".join(table.columns[:30])
-        raise NoTextColumn(f"Which column of {table.name} holds the text? Name one with --column: {columns}.")
+        raise NoTextColumn(
+            f"Which column of {table.name} holds the text? Name one with --column: {columns}. For questions and answers, name --question-column and --answer-column."
+        )
     return found
 
 
@@ -66,7 +68,9 @@ def stream_documents(source: Source) -> Iterator[bytes]:
             skipped.append(path)
     if skipped:
         names = ", ".join(path.name for path in skipped[:3]) + (", ..." if len(skipped) > 3 else "")
-        log.warning(f"Left out {len(skipped)} of {len(source.files)} files that hold no text to read: {names}")
+        log.warning(
+            f"Left out {len(skipped)} of {len(source.files)} files that hold no text to read: {names}"
+        )
 
 
 def _file_document(path: Path, encoding: str | None) -> Iterator[bytes]:
@@ -91,6 +95,8 @@ def _table_documents(table: Table, name: str | None, announced: set[str]) -> Ite
         try:
             yield text.encode() + END
         except UnicodeEncodeError:
-            raise UserError(f"{table.name}, row {row.number}: the text holds half of a surrogate pair.") from None
+            raise UserError(
+                f"{table.name}, row {row.number}: the text holds half of a surrogate pair."
+            ) from None
     if empty:
         log.warning(f"Left out {empty} rows of {table.name} that have no {column!r}.")

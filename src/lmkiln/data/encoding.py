@@ -29,19 +29,25 @@ def _encode_pieces(tokenizer: Tokenizer, data: bytes, starts: np.ndarray) -> np.
     import pyarrow as pa
 
     offsets = np.concatenate([[0], starts, [len(data)]]).astype(np.int64)
-    pieces = pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, [None, pa.py_buffer(offsets), pa.py_buffer(data)])
+    pieces = pa.Array.from_buffers(
+        pa.large_binary(), len(offsets) - 1, [None, pa.py_buffer(offsets), pa.py_buffer(data)]
+    )
     distinct = pieces.dictionary_encode()
     words = distinct.dictionary.to_pylist()
     encoded: list[list[int]] = []
     for start in range(0, len(words), 20_000):
-        encoded += tokenizer.encode_all(["" if word == END else word.decode() for word in words[start : start + 20_000]])
+        encoded += tokenizer.encode_all(
+            ["" if word == END else word.decode() for word in words[start : start + 20_000]]
+        )
     if END in words:
         encoded[words.index(END)] = [SEPARATOR]
     bounds = np.cumsum([0, *map(len, encoded)])
     flat = np.fromiter(chain.from_iterable(encoded), np.int32, bounds[-1])
     # Through buffers: pyarrow's conversions from and to NumPy import pandas, if it is there.
     values = pa.Array.from_buffers(pa.int32(), len(flat), [None, pa.py_buffer(flat)])
-    lists = pa.Array.from_buffers(pa.large_list(pa.int32()), len(words), [None, pa.py_buffer(bounds)], children=[values])
+    lists = pa.Array.from_buffers(
+        pa.large_list(pa.int32()), len(words), [None, pa.py_buffer(bounds)], children=[values]
+    )
     tokens = lists.take(distinct.indices).flatten()
     return np.frombuffer(tokens.buffers()[1], np.int32, len(tokens), 4 * tokens.offset).copy()
 
@@ -53,7 +59,10 @@ def _cuts_at_words(tokenizer: Tokenizer) -> bool:
     if not tokenizer.byte_level or splitter is None or len(splitter.pre_tokenize_str("of the")) != 2:
         return False
     probe = _PROBE.encode()
-    return bool(_encode_pieces(tokenizer, probe, _word_starts(np.frombuffer(probe, np.uint8))).tolist() == tokenizer.encode(_PROBE))
+    return bool(
+        _encode_pieces(tokenizer, probe, _word_starts(np.frombuffer(probe, np.uint8))).tolist()
+        == tokenizer.encode(_PROBE)
+    )
 
 
 def encode_stream(tokenizer: Tokenizer, pieces: Iterable[bytes]) -> Iterator[np.ndarray]:

@@ -58,7 +58,9 @@ def _walk(folder: Path) -> Iterator[Path]:
         if _MODEL_MARKERS & set(names) and Path(parent) != folder:
             folders.clear()
             continue
-        folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in _SKIPPED_FOLDERS)
+        folders[:] = sorted(
+            name for name in folders if not name.startswith(".") and name not in _SKIPPED_FOLDERS
+        )
         for name in sorted(names):
             path = Path(parent, name)
             if not name.startswith((".", "~$")) and name.lower() not in _SKIPPED_NAMES and path.is_file():
@@ -76,7 +78,9 @@ def _detect_encoding(path: Path) -> str:
     with open_bytes(path) as file:
         chunks = iter(lambda: file.read(_CHUNK), b"")
         first = next(chunks, b"")
-        telling = first if not first.isascii() else next((chunk for chunk in chunks if not chunk.isascii()), first)
+        telling = (
+            first if not first.isascii() else next((chunk for chunk in chunks if not chunk.isascii()), first)
+        )
         sample = telling + next(chunks, b"")
     encoding = chardet.detect(sample, max_bytes=2 * _CHUNK)["encoding"]
     if encoding is None:
@@ -100,7 +104,9 @@ def read_text(path: Path, encoding: str | None = None) -> Iterator[str]:
                     text = decoder.decode(chunk, final=not chunk)
                 except UnicodeError as error:
                     line += chunk.count(b"\n", 0, getattr(error, "start", 0))
-                    raise UserError(f"{path}, line {line}: this is not {codec.name}. Name it with --encoding.") from None
+                    raise UserError(
+                        f"{path}, line {line}: this is not {codec.name}. Name it with --encoding."
+                    ) from None
                 line += text.count("\n")
                 text = text.removeprefix("\ufeff") if held is None else held + text
                 held = ""

@@ -1,5 +1,6 @@
 """A corpus as memory-mapped token ids, with text held out for validation."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -39,26 +40,25 @@ class ScoredText:
         return cls(np.where(counted, tokens, tokenizer.start), counted, sum(sizes))
 
 
+def count_letters(corpus: Corpus) -> int:
+    """How many characters beyond ASCII are common enough to deserve an id of their own."""
+    sample = b"".join(corpus.read(corpus.spread(corpus.hashes >= 0, min(1.0, 1e6 / corpus.size), run=8)))
+    codes = np.frombuffer(sample.decode(errors="ignore").encode("utf-32-le"), np.uint32)
+    return int((np.bincount(codes)[128:] >= 8).sum())
+
+
 def train_tokenizer(corpus: Corpus, among: np.ndarray, size: int) -> Tokenizer:
     """From an even sample of the passages, large enough to count this many merges reliably."""
-    path = storage.cache_folder("data") / f"{storage.digest(corpus.path.name, _digest(among), size)}.tokenizer"
+    path = (
+        storage.cache_folder("data") / f"{storage.digest(corpus.path.name, _digest(among), size)}.tokenizer"
+    )
     if not storage.is_cached(path):
         sample = corpus.spread(among, min(1.0, max(2e6, size * _SAMPLE_BYTES_PER_ID) / corpus.size), run=8)
         text = b"".join(corpus.read(sample)).replace(END, b"\n").decode()
-        # Many short texts keep all cores busy.
-        lines = (part[at : at + 2000] for part in _paragraphs(text) for at in range(0, len(part), 2000))
+        lines = re.findall(r"(?s).{1,1500}[^ ]{0,200}", text)  # many short texts keep all cores busy
         with storage.caching(path) as partial:
             partial.write_bytes(Tokenizer.train(lines, size).to_json().encode())
     return Tokenizer.from_json(storage.read_cached(path).decode())
-
-
-def _paragraphs(text: str) -> Iterator[str]:
-    start = 0
-    while start < len(text):
-        end = text.find(" ", start + 1500)
-        end = len(text) if end < 0 else end
-        yield text[start:end]
-        start = end
 
 
 def _digest(chosen: np.ndarray) -> str:
@@ -70,7 +70,9 @@ def training_tokens(
 ) -> np.ndarray:
     """The passages' ids one after another, with the end marker after each document."""
     dtype = np.uint16 if tokenizer.size <= 1 << 16 else np.uint32
-    name = storage.digest(corpus.path.name, _digest(among), tokenizer.to_json(), tokenizer.markers, code_identity())
+    name = storage.digest(
+        corpus.path.name, _digest(among), tokenizer.to_json(), tokenizer.markers, code_identity()
+    )
     path = storage.cache_folder("data") / f"{name}.tokens"
     ends, start = tokenizer.markers.ends, tokenizer.start
     between = list(dict.fromkeys([*ends[:1], start]))
@@ -99,7 +101,13 @@ def unseen_text(corpus: Corpus, held_out: np.ndarray, trained_on: np.ndarray) ->
     firsts = np.zeros_like(held_out)
     firsts[np.flatnonzero(held_out)[np.unique(corpus.hashes[held_out], return_index=True)[1]]] = True
     passages = [piece.splitlines(keepends=True) for piece in corpus.read(firsts)]
-    telling = {part for lines in passages for line in lines for part in _lines(line) if len(part) >= _TELLING_LINE_BYTES}
+    telling = {
+        part
+        for lines in passages
+        for line in lines
+        for part in _lines(line)
+        if len(part) >= _TELLING_LINE_BYTES
+    }
     leaked: set[bytes] = set()
     for piece in corpus.read(trained_on) if telling else ():
         leaked |= telling.intersection(_lines(piece))

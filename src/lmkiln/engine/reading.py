@@ -9,7 +9,9 @@ from lmkiln.engine.scheduler import Scheduler
 from lmkiln.executor import MAX_LOGIT_ROWS, Chunk
 
 
-def read(scheduler: Scheduler, tokens: Sequence[int], first: int = 0, hidden: bool = False) -> Iterator[np.ndarray]:
+def read(
+    scheduler: Scheduler, tokens: Sequence[int], first: int = 0, hidden: bool = False
+) -> Iterator[np.ndarray]:
     """The outputs at positions from `first` on, some rows at a time. Others may use the model in between."""
     with scheduler.exclusive() as executor:
         cache = executor.new_cache(len(tokens))
@@ -25,15 +27,16 @@ def read(scheduler: Scheduler, tokens: Sequence[int], first: int = 0, hidden: bo
         start = end
 
 
-def negative_log_likelihood(scheduler: Scheduler, tokens: np.ndarray, counted: np.ndarray, context: int) -> float:
-    """Summed over `tokens[1:]` where `counted`, in windows of `context` that do not overlap."""
-    total = 0.0
-    for start in range(0, len(tokens) - 1, context):
-        window, position = tokens[start : start + context + 1], start + 1
-        for logits in read(scheduler, window[:-1].tolist()):
-            rows = np.flatnonzero(counted[position : position + len(logits)])
-            # A few rows at a time stay in the cache.
-            for some in np.array_split(rows, 1 + logits.size // (1 << 17)):
-                total -= log_softmax(logits[some])[np.arange(len(some)), tokens[position + some]].sum(dtype=np.float64)
-            position += len(logits)
+def negative_log_likelihood(scheduler: Scheduler, tokens: np.ndarray, counted: np.ndarray) -> float:
+    """Summed over those of `tokens[1:]` that are `counted`."""
+    total, position = 0.0, int(counted.argmax())
+    for logits in read(scheduler, tokens[:-1].tolist(), first=position) if counted.any() else ():
+        rows = np.flatnonzero(counted[position : position + len(logits)])
+        for some in np.array_split(
+            rows, 1 + logits.size // (1 << 17)
+        ):  # a few rows at a time stay in the cache
+            total -= log_softmax(logits[some])[np.arange(len(some)), tokens[position + 1 + some]].sum(
+                dtype=np.float64
+            )
+        position += len(logits)
     return float(total)

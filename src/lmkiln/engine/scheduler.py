@@ -21,15 +21,19 @@ _ROWS_BESIDE_DECODING = 256  # so that a long prompt does not stall the replies 
 class Scheduler:
     def __init__(self, executor: Executor, prefix_cache: bool = True) -> None:
         self._executor, spec = executor, executor.spec
-        self._context = spec.context
+        self._context, self.max_rows = spec.context, executor.max_rows
         self.choices = min(spec.vocab_size, spec.output_vocab_size)  # only what the model can read back
         self.max_batch = MAX_BATCH
         self.token_limit = _RUNNING_CACHE_BYTES // executor.cache_bytes_per_token
-        self.prefixes = Prefixes(prefix_cache and max(1, _PREFIX_CACHE_BYTES // executor.cache_bytes_per_token))
+        self.prefixes = Prefixes(
+            prefix_cache and max(1, _PREFIX_CACHE_BYTES // executor.cache_bytes_per_token)
+        )
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self._stepping = threading.Lock()
-        self._turnstile = threading.Lock()  # without it, a thread that steps in a loop would starve `exclusive`
+        self._turnstile = (
+            threading.Lock()
+        )  # without it, a thread that steps in a loop would starve `exclusive`
 
     def submit(self, request: Request) -> None:
         self.waiting.append(request)
@@ -80,7 +84,7 @@ class Scheduler:
     def _run(self) -> None:
         chunks, sampling = [], []
         decoding = bool(self.running and self.running[0].tokens)
-        spare = (_ROWS_BESIDE_DECODING if decoding else self._executor.max_rows) - len(self.running)
+        spare = (_ROWS_BESIDE_DECODING if decoding else self.max_rows) - len(self.running)
         for request in self.running:
             cache, window = request.cache, request.window
             if request.done or cache is None:

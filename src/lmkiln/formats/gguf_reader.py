@@ -76,7 +76,9 @@ def _open(path: Path) -> tuple[dict[str, Any], Weights]:
     def read(name: str) -> np.ndarray:
         kind, shape, offset = places[name]
         with reading(f"{name} in {path}", kind.name):
-            return gguf.dequantize(np.fromfile(path, np.uint8, prod(shape), offset=start + offset).reshape(shape), kind)
+            return gguf.dequantize(
+                np.fromfile(path, np.uint8, prod(shape), offset=start + offset).reshape(shape), kind
+            )
 
     return fields, Weights(shapes, read, file_identity(path))
 
@@ -88,14 +90,19 @@ def read_gguf(path: Path) -> Checkpoint:
         architecture = fields["general.architecture"]
         own = {key.removeprefix(f"{architecture}."): value for key, value in fields.items()}
         spec, tokenizer = _spec(architecture, own, theirs, path), _tokenizer(fields, path)
-        given = {name: fields.get(f"general.sampling.{_SAMPLING_KEYS.get(name, name)}") for name in Sampling.model_fields}
+        given = {
+            name: fields.get(f"general.sampling.{_SAMPLING_KEYS.get(name, name)}")
+            for name in Sampling.model_fields
+        }
         sampling = Sampling().replace(**{name: value and round(value, 6) for name, value in given.items()})
 
     def read(name: str) -> np.ndarray:
         return reorder_rotary(architecture, spec, name, theirs.read(name), writing=False)
 
     weights = ARCHITECTURES[architecture].to_ours(spec, Weights(theirs.shapes, read, theirs.identity), path)
-    return Checkpoint(str(path), Manifest(model=spec, markers=tokenizer.markers, sampling=sampling), tokenizer, weights)
+    return Checkpoint(
+        str(path), Manifest(model=spec, markers=tokenizer.markers, sampling=sampling), tokenizer, weights
+    )
 
 
 def _spec(architecture: str, fields: dict[str, Any], theirs: Weights, path: Path) -> Spec:
@@ -103,18 +110,27 @@ def _spec(architecture: str, fields: dict[str, Any], theirs: Weights, path: Path
     settings["vocab_size"] = theirs.require("token_embd.weight", None, path)[0]
     settings |= {"norm_eps": fields[eps_key(architecture)], "tied": "output.weight" not in theirs}
     if architecture == "gpt2":
-        return validated(Spec, settings | {"norm": "layer", "positions": "learned", "mlp": "gelu_tanh", "bias": True}, "model")
+        return validated(
+            Spec,
+            settings | {"norm": "layer", "positions": "learned", "mlp": "gelu_tanh", "bias": True},
+            "model",
+        )
     biases = {"qkv_bias": "attn_q", "out_bias": "attn_output", "mlp_bias": "ffn_up"}
     settings |= {setting: f"blk.0.{module}.bias" in theirs for setting, module in biases.items()}
     settings |= {"qk_norm": architecture == "qwen3", "rotary_base": fields.get("rope.freq_base", 10_000.0)}
     if "rope_freqs.weight" in theirs:
         settings["rotary_divisors"] = theirs["rope_freqs.weight"].tolist()
     spec = validated(Spec, settings, "model")
-    fixed: dict[str, tuple[Any, ...]] = dict.fromkeys(("rope.dimension_count", "attention.value_length"), (spec.head_size,))
+    fixed: dict[str, tuple[Any, ...]] = dict.fromkeys(
+        ("rope.dimension_count", "attention.value_length"), (spec.head_size,)
+    )
     fixed |= {"expert_count": (0,), "attention.sliding_window": (0,), "rope.scaling.attn_factor": (1,)}
     refuse_settings(fields, fixed | {"attention.causal": (True,)}, path)
     kind = fields.get("rope.scaling.type", "linear" if "rope.scaling.factor" in fields else "none")
-    scaling = {"rope_type": "default" if kind == "none" else kind, "factor": fields.get("rope.scaling.factor")}
+    scaling = {
+        "rope_type": "default" if kind == "none" else kind,
+        "factor": fields.get("rope.scaling.factor"),
+    }
     scaling["original_max_position_embeddings"] = fields.get("rope.scaling.original_context_length")
     return scale_rotary(spec, scaling, path)
 
@@ -131,18 +147,27 @@ def _tokenizer(fields: dict[str, Any], path: Path) -> Tokenizer:
         merges = [tuple(merge.split(" ", 1)) for merge in own["merges"]]
         merges = [pair for pair in merges if "".join(pair) in vocabulary]
         options = {"normalized": str(pre).startswith("qwen"), "whole_words": pre == "llama-bpe"}
-        backend = Tokenizer.from_merges(vocabulary, merges, PRE_TOKENIZERS[str(pre)], None, (), **options).backend
+        backend = Tokenizer.from_merges(
+            vocabulary, merges, PRE_TOKENIZERS[str(pre)], None, (), **options
+        ).backend
     else:
         backend = _sentencepiece(vocabulary, own["scores"], own.get("add_space_prefix", True))
-    backend.add_special_tokens([each for each, kind in zip(spellings, kinds, strict=True) if kind in (_UNKNOWN, _CONTROL)])
+    backend.add_special_tokens(
+        [each for each, kind in zip(spellings, kinds, strict=True) if kind in (_UNKNOWN, _CONTROL)]
+    )
     backend.add_tokens([each for each, kind in zip(spellings, kinds, strict=True) if kind == _USER_DEFINED])
-    ends = tuple(dict.fromkeys(own[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in own))
+    ends = tuple(
+        dict.fromkeys(own[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in own)
+    )
     start = own.get("bos_token_id", ends[0] if ends else None)
     if start is not None and own.get("add_bos_token", pre in (None, "llama-bpe")):
         backend.post_processor = tokenizers.processors.TemplateProcessing(
-            single=["start", "$A"], special_tokens=[{"id": "start", "ids": [start], "tokens": [spellings[start]]}]
+            single=["start", "$A"],
+            special_tokens=[{"id": "start", "ids": [start], "tokens": [spellings[start]]}],
         )
-    return Tokenizer(backend, Markers(start=start, ends=ends, chat_template=fields.get("tokenizer.chat_template")))
+    return Tokenizer(
+        backend, Markers(start=start, ends=ends, chat_template=fields.get("tokenizer.chat_template"))
+    )
 
 
 def _sentencepiece(vocabulary: dict[str, int], scores: list[float], space_first: bool) -> Any:
@@ -153,7 +178,9 @@ def _sentencepiece(vocabulary: dict[str, int], scores: list[float], space_first:
     merges = [pair for pair in pairs if pair[0] in vocabulary and pair[1] in vocabulary]
     merges.sort(key=lambda pair: -scores[vocabulary["".join(pair)]])
     backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
-    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁")] * space_first + [normalizers.Replace(" ", "▁")])
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁")] * space_first + [normalizers.Replace(" ", "▁")]
+    )
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1, 0)] * space_first)
     return backend

@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Format
 from gguf import LlamaFileType, TokenType
 
 from lmkiln import storage
-from lmkiln.checkpoint import Checkpoint
+from lmkiln.checkpoint import Checkpoint, refuse_existing
 from lmkiln.errors import UserError, unknown
 from lmkiln.formats import model_card
 from lmkiln.formats.families import refuse_inexpressible, stock_family
@@ -34,8 +34,7 @@ def write_gguf(checkpoint: Checkpoint, out: Path, precision: str) -> None:
     precision = _SYNONYMS.get(precision.lower(), precision.lower())
     if precision not in _FORMATS:
         raise unknown("precision for GGUF", precision, [*_FORMATS, "int8", "int4"])
-    if out.exists():
-        raise UserError(f"{out} already exists, and nothing is overwritten. Name another --out, or delete it.")
+    refuse_existing(out)
     spec, architecture = checkpoint.spec, stock_family(checkpoint.spec)
     needs: dict[str, tuple[Any, ...]] = {"rotary_gain": (1,)}
     if architecture == "gpt2":
@@ -46,13 +45,14 @@ def write_gguf(checkpoint: Checkpoint, out: Path, precision: str) -> None:
         needs["head_size"] = (spec.width / spec.heads,)
     refuse_inexpressible(spec, needs, f"llama.cpp's {architecture}")
 
-    out.parent.mkdir(parents=True, exist_ok=True)
     with storage.replacing(out) as partial:
         writer = gguf.GGUFWriter(partial, architecture)
         try:
             _add_settings(writer, checkpoint, architecture, _FORMATS[precision][1])
             _add_tokenizer(writer, checkpoint.tokenizer, spec.vocab_size)
-            for name, tensor in ARCHITECTURES[architecture].to_theirs(spec, with_zero_biases(spec, checkpoint.weights)):
+            for name, tensor in ARCHITECTURES[architecture].to_theirs(
+                spec, with_zero_biases(spec, checkpoint.weights)
+            ):
                 kind = _format_of(name, tensor, _FORMATS[precision][0], spec.tied)
                 ordered = reorder_rotary(architecture, spec, name, tensor, writing=True)
                 writer.add_tensor(name, gguf.quantize(ordered, kind), raw_dtype=kind)
@@ -75,10 +75,14 @@ def _format_of(name: str, tensor: np.ndarray, wanted: Format, tied: bool) -> For
     return Format.Q8_0 if is_head and wanted == Format.Q4_0 else wanted
 
 
-def _add_settings(writer: gguf.GGUFWriter, checkpoint: Checkpoint, architecture: str, file_type: LlamaFileType) -> None:
+def _add_settings(
+    writer: gguf.GGUFWriter, checkpoint: Checkpoint, architecture: str, file_type: LlamaFileType
+) -> None:
     spec, sampling = checkpoint.spec, checkpoint.manifest.sampling
     writer.add_name(Path(checkpoint.name).name or "model")
-    writer.add_description("; ".join(f"{name}: {value}" for name, value in model_card.facts(checkpoint).items()))
+    writer.add_description(
+        "; ".join(f"{name}: {value}" for name, value in model_card.facts(checkpoint).items())
+    )
     writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     for setting, key in SIZE_KEYS.items():
@@ -127,12 +131,18 @@ def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, size: int) -> 
         kinds[token] = TokenType.CONTROL if special else TokenType.USER_DEFINED
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(pre)
-    writer.add_token_list([f"[PAD{token}]" if spelling is None else spelling for token, spelling in enumerate(spellings)])
+    writer.add_token_list(
+        [f"[PAD{token}]" if spelling is None else spelling for token, spelling in enumerate(spellings)]
+    )
     writer.add_token_types(kinds)
     # llama.cpp insists on a merge; that of two markers can never apply.
-    writer.add_token_merges([" ".join(pair) for pair in model["merges"]] or [f"{spellings[0]} {spellings[0]}"])
+    writer.add_token_merges(
+        [" ".join(pair) for pair in model["merges"]] or [f"{spellings[0]} {spellings[0]}"]
+    )
     writer.add_bos_token_id(tokenizer.start)
-    for add, token in zip((writer.add_eos_token_id, writer.add_eot_token_id), markers.ends or [tokenizer.start], strict=False):
+    for add, token in zip(
+        (writer.add_eos_token_id, writer.add_eot_token_id), markers.ends or [tokenizer.start], strict=False
+    ):
         add(token)
     writer.add_add_bos_token(tokenizer.encode("", framed=True)[:1] == [tokenizer.start])
     if markers.chat_template:

@@ -37,9 +37,13 @@ def _download(model_id: str, patterns: list[str]) -> Path:
     try:
         folder = snapshot_download(model_id, allow_patterns=patterns, ignore_patterns=_OTHER_RUNTIMES)
     except errors.GatedRepoError:
-        raise UserError(f"{model_id} is gated. Accept its terms on the hub, then run `hf auth login`.") from None
+        raise UserError(
+            f"{model_id} is gated. Accept its terms on the hub, then run `hf auth login`."
+        ) from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise UserError(f"There is no folder {model_id}, and the hub shows no such model. Check the name.") from None
+        raise UserError(
+            f"There is no folder {model_id}, and the hub shows no such model. Check the name."
+        ) from None
     except Exception as error:  # the HTTP client's own types come through
         reason = str(error.__cause__ or error).strip().split("\n")[0]
         raise UserError(f"Cannot fetch {model_id} ({reason}). Check the name and the network.") from error

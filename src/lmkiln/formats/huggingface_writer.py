@@ -25,8 +25,14 @@ def write_huggingface(checkpoint: Checkpoint, out: Path, precision: str) -> None
     layout = names.GPT2 if config["model_type"] == "gpt2" else names.LLAMA
     markers, sampling = tokenizer.markers, checkpoint.manifest.sampling
     ends = list(markers.ends)
-    ids = {"bos_token_id": markers.start, "eos_token_id": ends if len(ends) > 1 else ends[0] if ends else None}
-    generation: dict[str, Any] = {"do_sample": sampling.temperature > 0, "repetition_penalty": sampling.repetition_penalty}
+    ids = {
+        "bos_token_id": markers.start,
+        "eos_token_id": ends if len(ends) > 1 else ends[0] if ends else None,
+    }
+    generation: dict[str, Any] = {
+        "do_sample": sampling.temperature > 0,
+        "repetition_penalty": sampling.repetition_penalty,
+    }
     if sampling.temperature:
         generation |= sampling.model_dump(exclude=set() if sampling.min_p else {"min_p"})
     # The generic class takes tokenizer.json as it is; a family's own class would put its own rules in.
@@ -38,7 +44,9 @@ def write_huggingface(checkpoint: Checkpoint, out: Path, precision: str) -> None
         "generation_config.json": generation | ids,
         "tokenizer_config.json": settings,
     }
-    texts = {name: json.dumps(content, indent=2, ensure_ascii=False) + "\n" for name, content in files.items()}
+    texts = {
+        name: json.dumps(content, indent=2, ensure_ascii=False) + "\n" for name, content in files.items()
+    }
     texts |= {"tokenizer.json": tokenizer.to_json(), "README.md": model_card.markdown(checkpoint)}
     if markers.chat_template:
         texts["chat_template.jinja"] = markers.chat_template

@@ -58,7 +58,10 @@ class Layout:
         refuse_extra(unused, source)
 
         def read(name: str) -> np.ndarray:
-            arrays = [theirs.read(part.name).T if part.transposed else theirs.read(part.name) for part in parts[name]]
+            arrays = [
+                theirs.read(part.name).T if part.transposed else theirs.read(part.name)
+                for part in parts[name]
+            ]
             return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
         return Weights(shapes, read, theirs.identity)
@@ -171,8 +174,12 @@ def bert_layout(spec: Spec) -> Layout:
         "mlp.up": "intermediate.dense",
         "mlp.down": "output.dense",
     }
-    fixed = {f"{our}.{kind}": f"{their}.LayerNorm.{kind}" for our, their in pairs for kind in ("weight", "bias")}
-    return Layout(modules, "encoder.layer.{}.", ignored=r"^(pooler|cls)\.|position_ids|token_type", fixed=fixed)
+    fixed = {
+        f"{our}.{kind}": f"{their}.LayerNorm.{kind}" for our, their in pairs for kind in ("weight", "bias")
+    }
+    return Layout(
+        modules, "encoder.layer.{}.", ignored=r"^(pooler|cls)\.|position_ids|token_type", fixed=fixed
+    )
 
 
 def with_zero_biases(spec: Spec, weights: Weights) -> Weights:

@@ -51,9 +51,13 @@ def read_state_dict(path: Path, preset: str, tokenizer: Tokenizer, settings: Map
     """Sizes are read from the shapes. What they cannot reveal must be in `settings` or in the file."""
     if preset not in _LAYOUTS:
         raise unknown("preset for import", preset, _LAYOUTS)
-    theirs, arguments = (open_safetensors([path]), {}) if path.suffix == ".safetensors" else open_torch_files([path])
+    theirs, arguments = (
+        (open_safetensors([path]), {}) if path.suffix == ".safetensors" else open_torch_files([path])
+    )
     theirs = theirs.renamed(lambda name: _WRAPPERS.sub("", name))
-    found = _revealed(preset, theirs, path) | ({"heads": arguments["n_head"]} if "n_head" in arguments else {})
+    found = _revealed(preset, theirs, path) | (
+        {"heads": arguments["n_head"]} if "n_head" in arguments else {}
+    )
     given = found | dict(settings)
     required = ["heads", "context"] + (["block_size"] if given.get("residual") == "gated" else [])
     if missing := [name for name in required if name not in given]:
@@ -80,7 +84,11 @@ def _revealed(preset: str, theirs: Weights, source: Path) -> dict[str, Any]:
 
     embed, vocab_size, width = matrix("embed")
     numbers = (re.match(re.escape(layout.layer).replace(r"\{\}", r"(\d+)"), name) for name in theirs)
-    found: dict[str, Any] = {"vocab_size": vocab_size, "width": width, "mlp_width": matrix("mlp.down", first)[2]}
+    found: dict[str, Any] = {
+        "vocab_size": vocab_size,
+        "width": width,
+        "mlp_width": matrix("mlp.down", first)[2],
+    }
     found["layers"] = 1 + max(int(number[1]) for number in numbers if number)
     found["tied"] = preset != "bark"
     if preset == "bark" or f"{layout.modules['head']}.weight" in theirs:

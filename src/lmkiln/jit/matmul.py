@@ -46,23 +46,31 @@ def _emit_tile(rows: int, vectors: int, kind: str, fetches: bool, builder: Any, 
         for distance in range(0, vectors * vector_bytes if fetches else 0, 64):
             emit.prefetch(builder, emit.offset(builder, emit.offset(builder, line, ahead), distance), 2)
         factors = [
-            emit.widen(builder, emit.read(builder, emit.offset(builder, line, at, vector_bytes), stored), kind)
+            emit.widen(
+                builder, emit.read(builder, emit.offset(builder, line, at, vector_bytes), stored), kind
+            )
             for at in range(vectors)
         ]
         updated: list[Any] = []
         for row in range(rows):
-            scalar = emit.read(builder, emit.offset(builder, column, row_stride, 4 * row), INT32 if paired else FLOAT)
+            scalar = emit.read(
+                builder, emit.offset(builder, column, row_stride, 4 * row), INT32 if paired else FLOAT
+            )
             spread = emit.splat(builder, scalar, LANES)
             for factor in factors:
                 total = sums[len(updated)]
                 updated.append(
-                    emit.pair_dot(builder, total, spread, factor) if paired else emit.math(builder, "fmuladd", spread, factor, total)
+                    emit.pair_dot(builder, total, spread, factor)
+                    if paired
+                    else emit.math(builder, "fmuladd", spread, factor, total)
                 )
         return updated
 
     starts = [emit.constant(stored, 0) if paired else before(target) for target in targets]
     for target, value in zip(targets, emit.counted_loop(builder, depth, starts, step), strict=True):
-        emit.write(builder, target, builder.fadd(builder.sitofp(value, floats), before(target)) if paired else value)
+        emit.write(
+            builder, target, builder.fadd(builder.sitofp(value, floats), before(target)) if paired else value
+        )
 
 
 @intrinsic
@@ -106,6 +114,17 @@ def matmul(
             while vectors > 1 and (vectors * height > _ACCUMULATORS or column + vectors * LANES > columns):
                 vectors >>= 1
             target, source = out[0] + (row * out[1] + column), left[0] + row * left[1]
-            operands = (target, out[1], source, left[1], left[2], right[0] + column, right[1], depth, add, ahead)
+            operands = (
+                target,
+                out[1],
+                source,
+                left[1],
+                left[2],
+                right[0] + column,
+                right[1],
+                depth,
+                add,
+                ahead,
+            )
             _tile(height, vectors, operands)
             column += vectors * LANES

@@ -39,4 +39,6 @@ class TorchExecutor:
         assert chunk.cache is None or isinstance(chunk.cache, Cache)
         inputs = torch.tensor(chunk.inputs, device=self._device)[None]
         embeddings = inputs.float() if inputs.ndim == 3 else self.model.embed(inputs)
-        return self.model.hidden(embeddings=embeddings, cache=chunk.cache)[0, len(chunk.inputs) - chunk.outputs :]
+        return self.model.hidden(embeddings=embeddings, cache=chunk.cache)[
+            0, len(chunk.inputs) - chunk.outputs :
+        ]

@@ -16,7 +16,6 @@ from lmkiln.nn.context import Context
 from lmkiln.spec import IGNORED, Spec
 
 
-
 class Ops:
     vocabulary_multiple = 1  # what `logit_gradients` needs the number of columns to be a multiple of
 

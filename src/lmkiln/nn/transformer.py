@@ -127,7 +127,9 @@ class Transformer(nn.Module):
         recompute = self.recompute and self.training
         for layer in cast(list[Layer], self.layers):
             attention = partial(layer.attention, context=context)
-            sublayers.append(Sublayer(layer.attention_norm, attention, dropout, recompute, trace and trace.hidden))
+            sublayers.append(
+                Sublayer(layer.attention_norm, attention, dropout, recompute, trace and trace.hidden)
+            )
             sublayers.append(Sublayer(layer.mlp_norm, layer.mlp, dropout, recompute, None))
         x = self.residual(x, sublayers, trace)
 

@@ -54,7 +54,9 @@ class RunFolder:
         try:
             lock = FileLock(self.path / _LOCK, timeout=0).acquire()
         except Timeout:
-            raise UserError(f"Another run is training in {self.path}. Wait for it, or name another --out.") from None
+            raise UserError(
+                f"Another run is training in {self.path}. Wait for it, or name another --out."
+            ) from None
         try:
             with lock:
                 self._refuse_occupied(resume)
@@ -70,9 +72,13 @@ class RunFolder:
     def _refuse_occupied(self, resume: bool) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path} is a file. Name a new or empty folder as --out.")
-        names = {path.name for path in self.path.glob("*") if path.name != _LOCK and path.suffix != ".partial"}
+        names = {
+            path.name for path in self.path.glob("*") if path.name != _LOCK and path.suffix != ".partial"
+        }
         if names and checkpoint.MANIFEST not in names:
-            raise UserError(f"{self.path} holds other files, and nothing is overwritten. Name a new or empty --out.")
+            raise UserError(
+                f"{self.path} holds other files, and nothing is overwritten. Name a new or empty --out."
+            )
         if names & {checkpoint.WEIGHTS, RESUME} and not resume:
             raise UserError(
                 f"{self.path} already holds a model. Go on with it by --resume, name another --out, or delete it."

@@ -21,6 +21,7 @@ from lmkiln.data.batches import Batch
 from lmkiln.nn import ops
 from lmkiln.nn.devices import DTYPES, autocast
 from lmkiln.nn.fused.ops import FusedOps, fully_fused
+from lmkiln.spec import IGNORED
 from lmkiln.training.objective import Objective
 from lmkiln.training.optimizer import make_groups
 from lmkiln.training.ranks import Ranks
@@ -60,7 +61,9 @@ class Learner:
         self._exit.enter_context(_memory_kept())
         torch.set_num_threads(self._threads_each)
         self._pools = [  # one for each, so that a replica stays with its thread and core
-            self._exit.enter_context(ThreadPoolExecutor(1, "lmkiln-worker", torch.set_num_threads, (self._threads_each,)))
+            self._exit.enter_context(
+                ThreadPoolExecutor(1, "lmkiln-worker", torch.set_num_threads, (self._threads_each,))
+            )
             for _ in self._replicas[1:]
         ]
         return self
@@ -81,15 +84,25 @@ class Learner:
         rows, time = batch.tokens.shape
         share, shares = self.ranks.rank * len(self._replicas) + worker, self.ranks.count * len(self._replicas)
         start, end = rows * share // shares, rows * (share + 1) // shares
-        most = max(1, self.settings.micro_batch_size * self.objective.model.spec.context // time)
+        most = max(
+            1,
+            self.settings.micro_batch_size
+            * (self.settings.sequence_length or self.objective.model.spec.context)
+            // time,
+        )
         count = -(-(end - start) // most)
         for number in range(count):
             first, last = (start + (end - start) * part // count for part in (number, number + 1))
-            yield first, [None if part is None else self._upload(part) for part in batch.rows(slice(first, last))]
+            yield (
+                first,
+                [None if part is None else self._upload(part) for part in batch.rows(slice(first, last))],
+            )
 
     def _upload(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(np.ascontiguousarray(array))
-        return (tensor.pin_memory() if self.device.type == "cuda" else tensor).to(self.device, non_blocking=True)
+        return (tensor.pin_memory() if self.device.type == "cuda" else tensor).to(
+            self.device, non_blocking=True
+        )
 
     def _ops(self, worker: int, precision: str) -> ops.Ops:
         """A timed run starts on plain torch rather than wait for the kernels to compile."""
@@ -127,7 +140,11 @@ class Learner:
         """Apply the gradients. Nothing here waits for a GPU."""
         squares = self._each(lambda worker: [group.gather() for group in self._groups[worker]])
         norm = torch.stack([square for each in squares for square in each]).sum().sqrt() / self._loss_scale
-        scale = (self.settings.clip / (norm + 1e-12)).clamp(max=1) if self.settings.clip else torch.ones_like(norm)
+        scale = (
+            (self.settings.clip / (norm + 1e-12)).clamp(max=1)
+            if self.settings.clip
+            else torch.ones_like(norm)
+        )
         scale /= self._loss_scale
         if self.settings.precision == "f16":  # an overflow costs this step's gradient, and halves the scale
             scale = torch.where(norm.isfinite(), scale, 0)
@@ -144,15 +161,40 @@ class Learner:
         def work(worker: int) -> Tensor:
             replica = self._replicas[worker].eval()
             with ops.using(self._ops(worker, precision)), autocast(self.device, precision):
-                losses = [replica.forward(*inputs)[1].cpu() for _, inputs in self._micro_batches(batch, worker)]
+                losses = [
+                    replica.forward(*inputs)[1].cpu() for _, inputs in self._micro_batches(batch, worker)
+                ]
             replica.train()
             return torch.tensor(losses, dtype=torch.float64).sum()
 
         return float(self.ranks.total(torch.stack(self._each(work)).sum()))
 
+    @torch.no_grad()
+    def recited(self, batch: Batch) -> int:
+        """How many of the packed examples greedy decoding would give exactly: each target is the likeliest token."""
+        model, right = self.objective.model.eval(), 0
+        for rows in np.array_split(np.arange(len(batch.tokens)), -(-batch.tokens.size // 2048)):
+            tokens, targets, segments = (self._upload(part[rows]) for part in batch if part is not None)
+            counted = targets != IGNORED
+            with (
+                ops.using(self._ops(0, self.settings.precision)),
+                autocast(self.device, self.settings.precision),
+            ):
+                chosen = (model.hidden(tokens, segments=segments)[counted] @ model.head_weight.T).argmax(-1)
+            examples = (segments + tokens.shape[1] * torch.arange(len(rows), device=self.device)[:, None])[
+                counted
+            ]
+            right += len(examples.unique()) - len(examples[chosen != targets[counted]].unique())
+        model.train()
+        return right
+
     def state(self) -> dict[str, Tensor]:
         """Live tensors: everything that the next steps depend on."""
-        state = {name: weight.detach() for name, weight in self.objective.named_parameters() if weight.requires_grad}
+        state = {
+            name: weight.detach()
+            for name, weight in self.objective.named_parameters()
+            if weight.requires_grad
+        }
         for group in (group for groups in self._groups for group in groups):
             state |= group.state()
         return state | {"loss_scale": self._loss_scale}
@@ -161,7 +203,9 @@ class Learner:
 def _replicate(objective: Objective) -> Objective:
     """The same weights, with gradients of its own."""
     shared: dict[int, Any] = {id(buffer): buffer for buffer in objective.buffers()}
-    shared |= {id(weight): nn.Parameter(weight.data, weight.requires_grad) for weight in objective.parameters()}
+    shared |= {
+        id(weight): nn.Parameter(weight.data, weight.requires_grad) for weight in objective.parameters()
+    }
     return copy.deepcopy(objective, shared)
 
 

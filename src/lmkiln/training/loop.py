@@ -21,7 +21,6 @@ from lmkiln.training.learner import Learner
 
 log = logging.getLogger(__name__)
 
-CHECKS = 8  # validations in a run, the last at its end
 _RECORDS = 100  # of the training loss
 _SAVE_SECONDS = 120
 _PATIENCE = 2  # checks without a gain, before the run winds down
@@ -41,35 +40,54 @@ class Loop:
     folder: RunFolder | None  # None in a process that saves nothing
     started: float  # by time.monotonic, less the time of earlier sittings
     closing_seconds: float = 0.0  # of the budget, for whatever the caller does afterwards
-    checks: int = CHECKS
+    checks: int = 8  # validations in a run, the last at its end
+    tuning: bool = False  # whether the first weights are a trained model's, which is safe elsewhere
     on_record: Callable[[Mapping[str, Any]], None] = lambda record: None
 
     def run(self) -> None:
         settings, state = self.learner.settings, self.state
+        self._check_seconds = 0.0
+        if self.tuning and not state.step and self.validation is not None:
+            began = time.monotonic()
+            self._add_metrics(val_loss=self.learner.total_loss(self.validation) / self.validation.count)
+            self._check_seconds = time.monotonic() - began
         self._sitting = (time.monotonic(), state.progress)
         self._span = (time.monotonic(), state.tokens)
         self._losses: list[torch.Tensor] = []
-        self._check_seconds, self._saved_at, self._words = 0.0, time.monotonic(), ""
+        self._saved_at, self._words = time.monotonic(), ""
         self._last_good: dict[str, torch.Tensor] | None = None
         self._first_step = state.step
         with _interruptions() as interrupted, progress_bar("Training") as show:
             while state.progress < 1:
                 batch = self.batches.at(state.step, state.progress)
                 self._losses.append(self.learner.find_gradients(batch, state.step))
-                if self.learner.device.type == "cpu" or state.step < 2:  # a GPU is not waited for at each step
+                if (
+                    self.learner.device.type == "cpu" or state.step < 2
+                ):  # a GPU is not waited for at each step
                     self._watch(float(self.learner.ranks.total(self._losses[-1].clone())))
                 warmth = min(1.0, (state.step + 1) / (settings.warmup_steps or 1))
-                self.learner.update(state.step + 1, warmth * min(1.0, (1 - state.progress) / (settings.cooldown or 1e-9)))
+                self.learner.update(
+                    state.step + 1, warmth * min(1.0, (1 - state.progress) / (settings.cooldown or 1e-9))
+                )
                 state.step, state.tokens = state.step + 1, state.tokens + batch.tokens.size
 
                 before, overdue = state.progress, time.monotonic() - self._saved_at > _SAVE_SECONDS
-                state.progress, stop, save = self.learner.ranks.greatest(self._progress(), interrupted.is_set(), overdue)
-                if int(state.progress * _RECORDS) > int(before * _RECORDS) or len(self._losses) >= 50 or stop or save:
+                state.progress, stop, save = self.learner.ranks.greatest(
+                    self._progress(), interrupted.is_set(), overdue
+                )
+                if (
+                    int(state.progress * _RECORDS) > int(before * _RECORDS)
+                    or len(self._losses) >= 50
+                    or stop
+                    or save
+                ):
                     self._record()
                 if int(state.progress * self.checks) > state.checks or stop or save:
                     self._check(scheduled=int(state.progress * self.checks) > state.checks)
                 if stop and state.progress < 1:
-                    raise KeyboardInterrupt(f"Saved at step {state.step}. Run the command with --resume to go on.")
+                    raise KeyboardInterrupt(
+                        f"Saved at step {state.step}. Run the command with --resume to go on."
+                    )
                 show(state.progress, self._words)
 
     def _progress(self) -> float:
@@ -91,7 +109,7 @@ class Loop:
         """Stop at a loss that no working model has. Until the first save, remember weights that did work."""
         state, limit = self.state, 10 * math.log(self.learner.objective.model.spec.output_vocab_size) + 10
         if loss < limit:
-            if self.folder and not state.best_step and state.step & (state.step - 1) == 0:
+            if self.folder and not (state.best_step or self.tuning) and state.step & (state.step - 1) == 0:
                 weights = self.learner.objective.weights()
                 self._last_good = {name: weight.clone() for name, weight in weights.items()}
             return
@@ -99,8 +117,9 @@ class Loop:
             self.folder.save_weights(_arrays(self._last_good))
         settings = self.learner.settings
         raise Diverged(
-            f"Training diverged at step {state.step + 1}, with a loss of {loss:.3g}. The last good weights are kept. "
-            f"Start again with lower rates, such as --train.lr {min(settings.lr / 4, 0.005):.2g} "
+            f"Training diverged at step {state.step + 1}, with a loss of {loss:.3g}. "
+            + "The last good weights are kept. " * bool(state.best_step or self._last_good)
+            + f"Start again with lower rates, such as --train.lr {min(settings.lr / 4, 0.005):.2g} "
             f"--train.adam_lr {min(settings.adam_lr / 4, 0.003):.2g}, or a longer --train.warmup_steps."
         )
 
@@ -119,7 +138,9 @@ class Loop:
     def _add_metrics(self, **values: float) -> None:
         state = self.state
         state.seconds = time.monotonic() - self.started
-        state.metrics.append({"step": state.step, "tokens": state.tokens, "seconds": round(state.seconds, 3)} | values)
+        state.metrics.append(
+            {"step": state.step, "tokens": state.tokens, "seconds": round(state.seconds, 3)} | values
+        )
         self.on_record(state.metrics[-1])
 
     def _check(self, scheduled: bool) -> None:
@@ -136,7 +157,12 @@ class Loop:
         if scheduled:
             state.checks = int(state.progress * self.checks)
             state.setbacks = 0 if better else state.setbacks + 1
-        if settings.early_stop and state.setbacks >= _PATIENCE and not state.last_step and state.progress < 0.7:
+        if (
+            settings.early_stop
+            and state.setbacks >= _PATIENCE
+            and not state.last_step
+            and state.progress < 0.7
+        ):
             state.last_step = state.step + math.ceil(_WIND_DOWN * state.step)
             log.info("The validation loss has stopped improving, so the run is ending early.")
         keep = settings.keep == "last" or (better and (scheduled or state.best_loss is None))
@@ -172,7 +198,9 @@ def _interruptions() -> Iterator[threading.Event]:
         nonlocal first_at
         if not asked.is_set():
             first_at = time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - first_at > 1:  # a launcher may pass the same one on
+        elif (
+            number == signal.SIGINT and time.monotonic() - first_at > 1
+        ):  # a launcher may pass the same one on
             raise KeyboardInterrupt
         asked.set()
 

@@ -7,7 +7,7 @@ import torch
 
 from lmkiln.hardware import usable_memory
 from lmkiln.nn.devices import DTYPES
-from lmkiln.training.plan import Machine
+from lmkiln.training.memory import Machine
 from lmkiln.training.ranks import Ranks
 
 

@@ -11,16 +11,17 @@ from torch import Tensor, nn
 
 from lmkiln.training.settings import TrainSettings
 
-# Quintic steps that bring singular values near 1, from Amsel et al., "The Polar Express" (2025).
+# The last three quintic steps of Amsel et al., "The Polar Express" (2025). They bring singular values from a
+# few hundredths of the largest up to about 1; two more steps for the rest cost more time than they gain.
 _POLAR_STEPS = (
-    (8.1566, -22.4833, 15.8788),
-    (4.0429, -2.8089, 0.5000),
     (3.8917, -2.7725, 0.5061),
     (3.2858, -2.3681, 0.4645),
     (2.3465, -1.7098, 0.4232),
 )
-_MOMENTUM = 0.95
+_MOMENTUM = 0.9
 _ADAM_BETAS = (0.9, 0.99)
+_TABLE_RATES = {"model.embed.weight": 2.0, "model.head.weight": 0.5}  # times adam_lr, where they are apart
+_TABLE_DECAY = 2.5  # times weight_decay: rare tokens' rows are where a small model memorises
 
 
 def orthogonalise(x: Tensor) -> Tensor:
@@ -49,12 +50,16 @@ class Group:
         self.gradients = [torch.zeros_like(self.weights) for _ in next(iter(members.values()))]
         self.momentum = torch.zeros_like(self.weights)
         for replica, gradients in enumerate(self.gradients):
-            for (name, weight), (_, gradient) in zip(self._split(self.weights), self._split(gradients), strict=True):
+            for (name, weight), (_, gradient) in zip(
+                self._split(self.weights), self._split(gradients), strict=True
+            ):
                 members[name][replica].data, members[name][replica].grad = weight, gradient
 
     def _split(self, flat: Tensor) -> Iterator[tuple[str, Tensor]]:
         parts = flat.split([shape.numel() for shape in self._shapes.values()])
-        return ((name, part.view(shape)) for (name, shape), part in zip(self._shapes.items(), parts, strict=True))
+        return (
+            (name, part.view(shape)) for (name, shape), part in zip(self._shapes.items(), parts, strict=True)
+        )
 
     def gather(self) -> Tensor:
         """Sum the replicas' gradients into the first, and return its squared norm."""
@@ -87,7 +92,9 @@ class AdamW(Group):
         self.momentum.lerp_(gradient, 1 - first)
         self.variance.mul_(second).addcmul_(gradient, gradient, value=1 - second)
         deviation = torch.sqrt(self.variance, out=gradient).add_(1e-10)
-        self.weights.addcdiv_(self.momentum, deviation, value=-rate * (1 - second**step) ** 0.5 / (1 - first**step))
+        self.weights.addcdiv_(
+            self.momentum, deviation, value=-rate * (1 - second**step) ** 0.5 / (1 - first**step)
+        )
 
     def state(self) -> dict[str, Tensor]:
         return super().state() | {f"{name}/variance": part for name, part in self._split(self.variance)}
@@ -131,12 +138,14 @@ def make_groups(replicas: Sequence[nn.Module], settings: TrainSettings) -> list[
         if parameter.requires_grad
     }
 
+    untied = settings.optimizer == "muon" and _TABLE_RATES.keys() <= trained.keys()
+
     def role(name: str) -> tuple[str, tuple[int, ...]]:
         shape = tuple(trained[name][0].shape)
         if len(shape) != 2:
             return "vector", ()
         if "layers." not in name and "residual." not in name:
-            return "table", ()
+            return name if untied and name in _TABLE_RATES else "table", ()
         return ("muon", shape) if settings.optimizer == "muon" else ("matrix", ())
 
     def cost(name: str) -> int:
@@ -154,7 +163,9 @@ def make_groups(replicas: Sequence[nn.Module], settings: TrainSettings) -> list[
         if kind == "muon":
             dtype = torch.bfloat16 if settings.precision == "bf16" else torch.float32
             return Muon(members, settings.lr, settings.weight_decay, dtype)
-        rate = settings.lr if kind == "matrix" else settings.adam_lr
-        return AdamW(members, rate, 0.0 if kind == "vector" else settings.weight_decay)
+        if kind == "matrix":
+            return AdamW(members, settings.lr, settings.weight_decay)
+        decay = 0.0 if kind == "vector" else _TABLE_DECAY * settings.weight_decay
+        return AdamW(members, settings.adam_lr * _TABLE_RATES.get(kind, 1.0), decay)
 
     return [[group(kind, members) for (kind, _), members in share.items()] for share in shares]

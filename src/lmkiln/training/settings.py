@@ -28,7 +28,8 @@ class TrainSettings(BaseModel):
     steps: Count | None = None
     early_stop: bool = False
     keep: Literal["best", "last"] = "best"
-    batch_size: Annotated[int, Field(ge=1, le=1 << 20)] = 8  # sequences of a full context, over all processes
+    sequence_length: Annotated[int, Field(ge=2, le=1 << 20)] | None = None  # the context, if None
+    batch_size: Annotated[int, Field(ge=1, le=1 << 20)] = 8  # sequences of that length, over all processes
     micro_batch_size: Count = 8  # how many of them a worker takes at once
     recompute: bool = False  # activation checkpointing
     workers: Annotated[int, Field(ge=1, le=256)] = 1  # CPU threads that each take a share of the batch
@@ -39,7 +40,9 @@ class TrainSettings(BaseModel):
     adam_lr: Rate = 0.01  # of embeddings, the head, gains and biases
     weight_decay: Rate = 0.0
     warmup_steps: Annotated[int, Field(ge=0)] = 10
-    cooldown: Annotated[float, Field(ge=0, le=1)] = 0.7  # the last share of the run, over which rates fall to 0
+    cooldown: Annotated[float, Field(ge=0, le=1)] = (
+        0.7  # the last share of the run, over which rates fall to 0
+    )
     clip: Rate = 1.0  # 0 for none
     label_smoothing: Share = 0.0
     noise: Share = 0.0
@@ -49,7 +52,10 @@ class TrainSettings(BaseModel):
 
 def parse_time(value: str | float) -> float:
     """Seconds, from a number or a text such as 45s, 10m or 1h30m."""
-    units, text = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "": 1}, str(value).strip().lower()
+    units, text = (
+        {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "": 1},
+        str(value).strip().lower(),
+    )
     part = r"(\d+\.?\d*|\.\d+)\s*(sec|min|s|m|h|d|$)\s*"
     parts = re.findall(part, text) if re.fullmatch(f"(?:{part})+", text) else []
     seconds = sum(float(number) * units[unit] for number, unit in parts)
@@ -70,4 +76,7 @@ def normalise_keys(settings: Mapping[str, Any] | None, section: str) -> dict[str
 def read_config(path: Path) -> dict[str, Any]:
     """A TOML file of options, with the tables [model] and [train]."""
     with reading(path, "TOML"):
-        return {name.replace("-", "_"): value for name, value in tomllib.loads(path.read_text("utf-8-sig")).items()}
+        return {
+            name.replace("-", "_"): value
+            for name, value in tomllib.loads(path.read_text("utf-8-sig")).items()
+        }

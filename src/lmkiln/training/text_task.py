@@ -7,20 +7,19 @@ from math import ceil, log2
 import numpy as np
 
 from lmkiln import storage
-from lmkiln.checkpoint import Checkpoint, Manifest
 from lmkiln.data import corpus, tokens
 from lmkiln.data.batches import TextBatches, windows
 from lmkiln.data.documents import Source
 from lmkiln.errors import UserError
-from lmkiln.presets import get_preset
 from lmkiln.progress import counting_bytes, quantity
 from lmkiln.tokenizer import Tokenizer
-from lmkiln.training.job import Material, Plan
+from lmkiln.training.job import Material, Plan, Start
 from lmkiln.training.plan import Brief, choose_settings, choose_spec
 
 log = logging.getLogger(__name__)
 
 _SPARE_BYTES_PER_TOKEN = 6  # prepared for each token that the budget should buy, with room for a faster run
+_TUNING_LENGTH = 512
 _MOST_VALIDATION_BYTES = 20 << 20
 
 
@@ -35,8 +34,12 @@ class TextTask:
 
     def _read(self, limit: int | None, deadline: float = float("inf")) -> corpus.Corpus:
         if self._corpus is None:
-            with counting_bytes("Reading", sum(path.stat().st_size for path, _ in self._source.files)) as progress:
-                self._corpus = corpus.read_corpus(self._source, self._identities[0], progress, deadline, limit)
+            with counting_bytes(
+                "Reading", sum(path.stat().st_size for path, _ in self._source.files)
+            ) as progress:
+                self._corpus = corpus.read_corpus(
+                    self._source, self._identities[0], progress, deadline, limit
+                )
             self._given = None
             if self._validation is None:
                 self._held_out = self._corpus.held_out()
@@ -51,31 +54,51 @@ class TextTask:
         with counting_bytes("Tokenizing", int(share * self._corpus.size)) as progress:
             return chosen, tokens.training_tokens(self._corpus, chosen, tokenizer, progress)
 
-    def plan(self, brief: Brief, tokenizer: Tokenizer | None, base: Checkpoint | None) -> Plan:
+    def plan(self, brief: Brief, start: Start) -> Plan:
         text = self._read(None, self._deadline)
         if not text.complete:
-            log.warning(f"There was time to read only the first {quantity(text.size)}B. A longer --time reads more.")
+            log.warning(
+                f"There was time to read only the first {quantity(text.size)}B. A longer --time reads more."
+            )
+        tokenizer = start.tokenizer
         if tokenizer is None:
-            size = choose_spec(brief, text.size).vocab_size
+            size = choose_spec(brief, text.size, letters=tokens.count_letters(text)).vocab_size
             tokenizer = tokens.train_tokenizer(text, ~self._held_out, size)
-        spec = choose_spec(brief, text.size, tokenizer.size)
+        spec = start.spec(brief, text.size, tokenizer)
+        brief = brief.fixing(sequence_length=min(spec.context, _TUNING_LENGTH)) if start.base else brief
         if not spec.causal:
-            raise UserError("A model that is not causal sees the token that it should predict. Use --task embed.")
+            raise UserError(
+                "A model that is not causal sees the token that it should predict. Use --task embed."
+            )
         # A power of two, so that budgets which are alike find the same tokens in the cache.
         share = min(1.0, 2.0 ** ceil(log2(max(4e6, brief.tokens(spec) * _SPARE_BYTES_PER_TOKEN) / text.size)))
-        settings = choose_settings(brief, spec, len(self._tokens(share, tokenizer)[1]))
-        manifest = Manifest(model=spec, markers=tokenizer.markers, sampling=get_preset(brief.preset).sampling)
-        return Plan(manifest, tokenizer, settings, {"share": share, "read_limit": None if text.complete else text.size})
+        settings = choose_settings(brief, spec, len(self._tokens(share, tokenizer)[1]), start.tuning)
+        manifest = start.manifest(brief, spec, tokenizer)
+        return Plan(
+            manifest,
+            tokenizer,
+            settings,
+            {"share": share, "read_limit": None if text.complete else text.size},
+        )
 
     def load(self, plan: Plan) -> Material:
-        text, settings, context = self._read(plan.data["read_limit"]), plan.settings, plan.manifest.model.context
+        text, settings = self._read(plan.data["read_limit"]), plan.settings
+        context = settings.sequence_length or plan.manifest.model.context
         chosen, ids = self._tokens(plan.data["share"], plan.tokenizer)
         batches = TextBatches(
-            ids, plan.tokenizer, context, settings.batch_size, settings.seed, settings.short_start, settings.noise
+            ids,
+            plan.tokenizer,
+            context,
+            settings.batch_size,
+            settings.seed,
+            settings.short_start,
+            settings.noise,
         )
         summary = f"{quantity(text.size)}B of text, {quantity(len(ids))} tokens"
         if plan.data["share"] < 1:
-            summary += f" from an even 1/{1 / plan.data['share']:.0f} of it, which is more than this budget can read"
+            summary += (
+                f" from an even 1/{1 / plan.data['share']:.0f} of it, which is more than this budget can read"
+            )
         held_out = tokens.ScoredText.of(plan.tokenizer, self._validation_text(text, chosen))
         if not held_out.counted.any():
             return Material(batches, None, f"{summary}; too little, or too repetitive, to hold any out")
@@ -88,6 +111,8 @@ class TextTask:
         sizes = np.diff(self._given.bounds)
         leaked = sizes[np.isin(self._given.hashes, text.hashes[trained_on])].sum() / self._given.size
         if leaked > 0.01:
-            log.warning(f"{leaked:.0%} of the --val text is also in the training data, so its loss will look too good.")
+            log.warning(
+                f"{leaked:.0%} of the --val text is also in the training data, so its loss will look too good."
+            )
         share = min(1.0, _MOST_VALIDATION_BYTES / self._given.size)
         return self._given.read(self._given.spread(sizes > 0, share))

@@ -95,7 +95,9 @@ class FusedOps(Ops):
 
         def backward(gradient: Tensor, x: Tensor, weight: Tensor, statistics: Tensor) -> Any:
             inner, sums = torch.empty_like(x), _floats(tasks, 2, width)
-            self._run(arguments.Norm(*settings, x, weight, None, statistics, None, gradient, inner, sums), tasks)
+            self._run(
+                arguments.Norm(*settings, x, weight, None, statistics, None, gradient, inner, sums), tasks
+            )
             weight_gradient, bias_gradient = sums.sum(0)
             return inner, weight_gradient, None if bias is None else bias_gradient
 
@@ -155,14 +157,24 @@ class FusedOps(Ops):
         tasks, padded = batch * spec.kv_heads, round_up(time, arguments.QUERY_BLOCK)
         visible = context.visible
         first, end = visible if padded == time else F.pad(visible, (0, padded - time), mode="replicate")
-        settings = (time, spec.heads, spec.kv_heads, size, spec.norm_eps, dropout, self._mask_seed(layer, spec.heads * padded * time))
+        settings = (
+            time,
+            spec.heads,
+            spec.kv_heads,
+            size,
+            spec.norm_eps,
+            dropout,
+            self._mask_seed(layer, spec.heads * padded * time),
+        )
         rotary_stride = 0 if rotary is None or len(rotary) == 1 else time * size
         geometry = (rotary, rotary_stride, first, end, 0 if len(first) == 1 else padded)
 
         def run(inputs: tuple[Any, ...], outputs: tuple[Any, ...], gradients: tuple[Any, ...] = ()) -> None:
             room = arguments.attention_scratch(time, size)
             scratch = _floats(torch.get_num_threads(), room)
-            self._run(arguments.Attention(*settings, *inputs, *geometry, *outputs, scratch, room, *gradients), tasks)
+            self._run(
+                arguments.Attention(*settings, *inputs, *geometry, *outputs, scratch, room, *gradients), tasks
+            )
 
         def forward(*inputs: Any) -> Any:
             outputs = inputs[0].new_empty(batch, time, spec.heads * size), _floats(batch, spec.heads, padded)

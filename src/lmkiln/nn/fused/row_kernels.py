@@ -41,7 +41,9 @@ def norm(op: Norm, task: int, tasks: int, thread: int) -> None:
             op.statistics[2 * row], op.statistics[2 * row + 1] = mean, scale
             for index in range(0, width, LANES):
                 value = (load(x, index) - mean) * scale * load(op.weight, index)
-                store(op.output, row * width + index, value + load(op.bias, index) if given(op.bias) else value)
+                store(
+                    op.output, row * width + index, value + load(op.bias, index) if given(op.bias) else value
+                )
         return
     sums = op.weight_gradients + task * 2 * width
     clear(sums, 2 * width)

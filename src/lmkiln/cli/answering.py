@@ -1,0 +1,220 @@
+"""The commands that answer questions, by writing an answer or by finding one."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
+
+import lmkiln
+from lmkiln.cli.common import (
+    Column,
+    Device,
+    Embedder,
+    Encoding,
+    Json,
+    ModelName,
+    Precision,
+    SheetColumns,
+    Threads,
+    print_json,
+    printable,
+)
+
+if TYPE_CHECKING:
+    from lmkiln.chat import Message
+
+Threshold = Annotated[float | None, Parameter(help="The score from which a match is good enough.")]
+
+
+def chat(
+    model: Annotated[str | None, Parameter(help="A model to write answers with.")] = None,
+    /,
+    *,
+    faq: str | None = None,
+    embedder: Embedder = None,
+    invent: bool = False,
+    system: str | None = None,
+    max_tokens: int | None = None,
+    temperature: float | None = None,
+    seed: int | None = None,
+    threshold: Threshold = None,
+    columns: SheetColumns | None = None,
+    encoding: Encoding = None,
+    precision: Precision = None,
+    device: Device = "auto",
+    threads: Threads = None,
+) -> None:
+    """Talk with a model, or ask a sheet of questions and answers. /reset forgets the history; /quit or Ctrl-D ends.
+
+    ```
+    lmkiln chat HuggingFaceTB/SmolLM2-135M-Instruct
+    lmkiln chat --faq faq.xlsx
+    ```
+
+    Parameters
+    ----------
+    faq
+        A sheet whose stored answers are given for questions that match.
+    invent
+        With --faq and a model: let the model write an answer when nothing matches.
+    system
+        A system prompt.
+    max_tokens
+        The most tokens in a reply.
+    temperature
+        0 always takes the likeliest token.
+    seed
+        Makes the replies repeatable.
+    """
+    if model is None and (faq is None or invent):
+        raise lmkiln.UserError(
+            "Name a model to write answers with." if faq else "Name a model, a --faq sheet, or both."
+        )
+    sheet_options = {"threshold": threshold, "encoding": encoding, "threads": threads} | asdict(
+        columns or SheetColumns()
+    )
+    sheet = lmkiln.load_faq(faq, embedder=embedder, **sheet_options) if faq else None
+    writer = (
+        lmkiln.load(model, precision=precision, device=device, threads=threads)
+        if model and (invent or not faq)
+        else None
+    )
+    if writer:
+        writer.chat_format  # noqa: B018  # refuses a model that cannot chat, before the first question
+    opening: list[Message] = [{"role": "system", "content": system}] if system else []
+    history = opening[:]
+    for question in _questions():
+        if question == "/reset":
+            history = opening[:]
+            continue
+        found = sheet.match(question) if sheet is not None else None
+        answer = ""
+        if found and found.matched:
+            best = found.matches[0]
+            answer = best.answer
+            print(printable(f"{answer}\n(stored answer to: {best.question}, score {best.score:.2f})"))
+        elif found:
+            print("No stored question matches well enough. The nearest are:")
+            print(printable("\n".join(f"  {match.score:.2f}  {match.question}" for match in found.matches)))
+        asked: list[Message] = [*history, {"role": "user", "content": question}]
+        if writer and not answer:
+            if found:
+                print("(written by the model, not from the sheet; it may be wrong)")
+            with writer.chat(
+                asked, stream=True, max_tokens=max_tokens, temperature=temperature, seed=seed
+            ) as stream:
+                try:
+                    for piece in stream:
+                        print(printable(piece), end="", flush=True)
+                except KeyboardInterrupt:  # ends the reply, not the chat
+                    stream.close()
+                answer = stream.result().text
+            print()
+        if answer:
+            history = [*asked, {"role": "assistant", "content": answer}]
+        sys.stdout.flush()
+
+
+def _questions() -> Iterator[str]:
+    if sys.stdin.isatty() and sys.platform != "win32":
+        import readline  # noqa: F401  # gives input() editing and history
+    while True:
+        try:
+            line = input("\n> " if sys.stdin.isatty() else "").strip().removeprefix("\ufeff")
+        except EOFError:
+            return
+        if line in ("/quit", "/exit"):
+            return
+        if line:
+            yield line
+
+
+def match(
+    faq: str,
+    question: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
+    /,
+    *,
+    queries: str | None = None,
+    embedder: Embedder = None,
+    top: int = 3,
+    threshold: Threshold = None,
+    columns: SheetColumns | None = None,
+    encoding: Encoding = None,
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Find the stored questions that are closest to a new one, with their answers and scores.
+
+    ```
+    lmkiln match faq.xlsx "when do you open on sunday"
+    ```
+
+    Parameters
+    ----------
+    faq
+        A table of questions and answers, or of texts and labels.
+    question
+        The question to look up.
+    queries
+        A file of questions instead: one a line, or a table.
+    top
+        How many matches to show.
+    """
+    if (question is None) == (queries is None):
+        raise lmkiln.UserError("Give either a question or --queries FILE.")
+    named = asdict(columns or SheetColumns())
+    asked = [question or ""] if queries is None else lmkiln.read_texts(queries, encoding=encoding)
+    sheet = lmkiln.load_faq(
+        faq, embedder=embedder, threshold=threshold, encoding=encoding, threads=threads, **named
+    )
+    for result in sheet.match(asked, top=top):
+        if as_json:
+            print_json(asdict(result))
+            continue
+        print(printable(f"{result.query}  [{'matched' if result.matched else 'no good match'}]"))
+        for each in result.matches:
+            print(
+                printable(
+                    f"  {each.score:.2f}  {each.question}\n        " + each.answer.replace("\n", "\n        ")
+                )
+            )
+
+
+def embed(
+    model: ModelName,
+    /,
+    *data: Annotated[str, Parameter(required=True)],
+    out: Path,
+    column: Column = None,
+    encoding: Encoding = None,
+    precision: Precision = None,
+    device: Device = "auto",
+    threads: Threads = None,
+) -> None:
+    """Write a vector for each line of a text file, or each row of a table, as a NumPy file.
+
+    ```
+    lmkiln embed sentence-transformers/all-MiniLM-L6-v2 sentences.txt --out vectors.npy
+    ```
+
+    Parameters
+    ----------
+    data
+        Files, folders or globs.
+    out
+        A new .npy file.
+    """
+    import numpy as np
+
+    from lmkiln import storage
+    from lmkiln.checkpoint import refuse_existing
+
+    refuse_existing(out)
+    texts = lmkiln.read_texts(data, column=column, encoding=encoding)
+    vectors = lmkiln.load(model, precision=precision, device=device, threads=threads).embed(texts)
+    with storage.replacing(out) as partial, partial.open("wb") as file:
+        np.save(file, vectors)
+    print(f"Saved {len(vectors):,} vectors of {vectors.shape[1]} values in {out}", file=sys.stderr)

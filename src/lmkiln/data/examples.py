@@ -1,0 +1,115 @@
+"""Separate examples, packed side by side into rows in which they never see each other."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from lmkiln.data.batches import Batch
+from lmkiln.data.spelling import folded
+from lmkiln.spec import IGNORED
+
+_OPEN_ROWS = 32
+
+
+class Example(NamedTuple):
+    tokens: np.ndarray
+    targets: np.ndarray
+    split: int = 0  # if not 0, a second text starts here
+
+
+def _arrange(lengths: Sequence[int], length: int) -> list[list[int]]:
+    """Each example goes into the first recent row that has room."""
+    rows: list[list[int]] = []
+    room: list[int] = []
+    for index, needed in enumerate(lengths):
+        row = next(
+            (row for row in range(max(0, len(rows) - _OPEN_ROWS), len(rows)) if room[row] >= needed),
+            len(rows),
+        )
+        if row == len(rows):
+            rows.append([])
+            room.append(length)
+        rows[row].append(index)
+        room[row] -= needed
+    return rows
+
+
+def _fill(rows: Sequence[Sequence[Example]], length: int) -> Batch:
+    tokens, targets = np.zeros((len(rows), length), np.int64), np.full((len(rows), length), IGNORED, np.int64)
+    starts = np.ones_like(tokens)  # each token of padding is a segment of its own
+    for row, examples in enumerate(rows):
+        at = 0
+        for example in examples:
+            end = at + len(example.tokens)
+            tokens[row, at:end], targets[row, at:end], starts[row, at + 1 : end] = (
+                example.tokens,
+                example.targets,
+                0,
+            )
+            starts[row, at + example.split], at = 1, end
+    return Batch(tokens, targets, starts.cumsum(axis=1))
+
+
+def pack(examples: Sequence[Example], length: int) -> Batch:
+    rows = _arrange([len(example.tokens) for example in examples], length)
+    return _fill([[examples[index] for index in row] for row in rows], length)
+
+
+class ExampleBatches:
+    """Each pass shuffles the examples and takes one of each one's forms: the first in half of the passes."""
+
+    def __init__(
+        self,
+        forms: Sequence[Sequence[Example]],
+        length: int,
+        sequences: int,
+        seed: int,
+        disturb: Callable[[list[Example], np.random.Generator], list[Example]] | None = None,
+    ) -> None:
+        self._forms, self._length, self._sequences, self._seed, self._disturb = (
+            forms,
+            length,
+            sequences,
+            seed,
+            disturb,
+        )
+        self.size = sum(len(each[0].tokens) for each in forms)
+        self._first_rows = [0]  # of each pass so far
+        self._rows = lru_cache(maxsize=2)(self._packed_pass)
+
+    def _packed_pass(self, epoch: int) -> list[list[Example]]:
+        random = np.random.default_rng([self._seed, 0, epoch])
+        order, picks = random.permutation(len(self._forms)), random.random(len(self._forms)) * 1.5 - 0.5
+        chosen = [
+            self._forms[index][int(max(0, pick) * len(self._forms[index]))]
+            for index, pick in zip(order, picks, strict=True)
+        ]
+        if self._disturb:
+            chosen = self._disturb(chosen, random)
+        rows = _arrange([len(example.tokens) for example in chosen], self._length)
+        return [[chosen[index] for index in rows[row]] for row in random.permutation(len(rows))]
+
+    def _row(self, number: int) -> list[Example]:
+        while self._first_rows[-1] <= number:
+            self._first_rows.append(self._first_rows[-1] + len(self._rows(len(self._first_rows) - 1)))
+        epoch = bisect_right(self._first_rows, number) - 1
+        return self._rows(epoch)[number - self._first_rows[epoch]]
+
+    def at(self, step: int, progress: float) -> Batch:
+        return _fill(
+            [self._row(step * self._sequences + row) for row in range(self._sequences)], self._length
+        )
+
+
+def held_out(questions: Sequence[str], share: float = 0.03, most: int = 1000) -> np.ndarray:
+    """Which rows to validate on. A question is on one side only, however it is spelt."""
+    hashes = np.array(
+        [xxhash.xxh3_64_intdigest(folded(question).encode()) for question in questions], np.uint64
+    )
+    distinct = np.unique(hashes)
+    chosen = np.isin(hashes, distinct[: min(most, int(share * len(distinct)))])
+    return np.asarray(chosen & (chosen.mean() < 0.2))

@@ -1,0 +1,1 @@
+"""Finding the stored question that is closest to a new one."""

@@ -1,0 +1,174 @@
+"""A sheet of questions and answers that can be asked."""
+
+import threading
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import overload
+
+import numpy as np
+
+from lmkiln.data.columns import Columns
+from lmkiln.data.documents import Source
+from lmkiln.data.files import Paths
+from lmkiln.data.sheets import read_answered
+from lmkiln.data.spelling import folded
+from lmkiln.errors import UserError
+from lmkiln.match.accents import Accents
+from lmkiln.match.index import lexical_index, question_vectors
+from lmkiln.model import Model
+from lmkiln.weights import file_identity
+
+DEFAULT_EMBEDDER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+MOST_QUERY_CHARACTERS = 20_000
+LEXICAL_WEIGHT = 0.4
+THRESHOLD, LEXICAL_THRESHOLD = 0.5, 0.4
+
+# No two are about the same thing, so the cosines between them show what "unrelated" looks like to an embedder.
+_UNRELATED = (
+    "How do volcanoes form?",
+    "My knee hurts when I run.",
+    "What is a good recipe for lentil soup?",
+    "The train to the coast leaves at noon.",
+    "Who won the chess tournament?",
+    "Please water the plants on Friday.",
+    "Why is my printer so slow?",
+    "She plays the violin in an orchestra.",
+)
+
+
+@dataclass(frozen=True)
+class Match:
+    question: str
+    answer: str
+    score: float  # 1 for the same question, about 0 for an unrelated one
+
+
+@dataclass(frozen=True)
+class Matches:
+    query: str
+    matched: bool  # whether the best one is good enough to answer with
+    matches: list[Match]
+
+
+class _Sheet:
+    """One version of the files."""
+
+    def __init__(self, source: Source, columns: Columns, embedder: Model | None) -> None:
+        sheet = read_answered(source, columns)
+        rows = dict.fromkeys(zip(sheet.questions, sheet.answers, strict=True))
+        self.questions, self.answers = ([row[side] for row in rows] for side in (0, 1))
+        keys = [folded(question) for question in self.questions]
+        self.rows_by_key: dict[str, list[int]] = {}
+        for row, key in enumerate(keys):
+            self.rows_by_key.setdefault(key, []).append(row)
+        self.lexical = lexical_index(keys)
+        if embedder is not None:
+            paths = [str(path.resolve()) for path, _ in source.files]
+            self.vectors = question_vectors(
+                embedder, [_composed(question) for question in self.questions], paths
+            )
+            self.accents = Accents(text for row in rows for text in row)
+
+
+def _composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
+
+
+class Faq:
+    """Made by `lmkiln.load_faq`. It follows edits to its files, and several threads may use it."""
+
+    def __init__(
+        self,
+        data: Paths,
+        embedder: Model | None,
+        columns: Columns,
+        encoding: str | None,
+        threshold: float | None,
+    ) -> None:
+        self.embedder = embedder
+        self.threshold = threshold if threshold is not None else THRESHOLD if embedder else LEXICAL_THRESHOLD
+        self._data, self._columns, self._encoding = data, columns, encoding
+        self._version: list[str] = []
+        self._lock = threading.Lock()
+        self._current()
+        if embedder is not None:
+            vectors = embedder.embed(_UNRELATED, normalize=True)
+            self._floor = float(
+                np.clip((vectors @ vectors.T)[np.triu_indices(len(vectors), 1)].mean(), 0, 0.99)
+            )
+
+    def _current(self) -> _Sheet:
+        with self._lock:
+            source = Source.find(self._data, encoding=self._encoding)
+            version = [file_identity(path) for path, _ in source.files]
+            if version != self._version:
+                self._sheet, self._version = _Sheet(source, self._columns, self.embedder), version
+            return self._sheet
+
+    def __len__(self) -> int:
+        return len(self._current().questions)
+
+    @overload
+    def match(self, query: str, top: int = 3) -> Matches: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def match(self, query: Sequence[str], top: int = 3) -> list[Matches]: ...
+
+    def match(self, query: str | Sequence[str], top: int = 3) -> Matches | list[Matches]:
+        """The `top` closest stored questions, best first, for a question or for each of a list."""
+        queries, sheet = [query] if isinstance(query, str) else list(query), self._current()
+        if top < 1:
+            raise UserError(f"top must be 1 or more, not {top}.")
+        if any(not isinstance(each, str) or len(each) > MOST_QUERY_CHARACTERS for each in queries):
+            raise UserError(f"A question must be text of at most {MOST_QUERY_CHARACTERS:,} characters.")
+        results = []
+        for start in range(0, len(queries), 256):
+            some = queries[start : start + 256]
+            meanings = self._meanings(sheet, some)
+            results += [
+                self._best(sheet, each, meaning, top) for each, meaning in zip(some, meanings, strict=True)
+            ]
+        return results[0] if isinstance(query, str) else results
+
+    def _meanings(self, sheet: _Sheet, queries: Sequence[str]) -> Sequence[np.ndarray | None]:
+        if self.embedder is None:
+            return [None] * len(queries)
+        vectors = self.embedder.embed(
+            [sheet.accents.restore(_composed(each)) for each in queries], normalize=True
+        )
+        return list((vectors @ sheet.vectors.T - self._floor) / (1 - self._floor))
+
+    def _best(self, sheet: _Sheet, query: str, meaning: np.ndarray | None, top: int) -> Matches:
+        key = folded(query)
+        scores = sheet.lexical.scores(key, len(sheet.questions))
+        if meaning is not None:
+            scores = LEXICAL_WEIGHT * scores + (1 - LEXICAL_WEIGHT) * meaning
+        ranks = scores.clip(max=0.9999)
+        # A stored question, however it is typed, finds itself. Among those that fold alike, the nearest spelling wins.
+        for row in sheet.rows_by_key.get(key, ()) if key else ():
+            ranks[row] = 1 + (
+                _composed(sheet.questions[row]).casefold().strip("?？ ")
+                == _composed(query).casefold().strip("?？ ")
+            )
+        rows = np.argpartition(-ranks, min(top, len(ranks)) - 1)[:top]
+        best = sorted(rows.tolist(), key=lambda row: (-ranks[row], row))
+        matches = [
+            Match(sheet.questions[row], sheet.answers[row], round(min(1.0, float(ranks[row])), 4))
+            for row in best
+        ]
+        return Matches(query, bool(key) and matches[0].score >= self.threshold, matches)
+
+    def accuracy(self, data: Paths) -> dict[str, float]:
+        """For a sheet of other questions with the right answers: how often the best match has that answer."""
+        asked = read_answered(Source.find(data, encoding=self._encoding), self._columns)
+        results = self.match(asked.questions, top=1)
+        right = [
+            result.matches[0].answer == answer for result, answer in zip(results, asked.answers, strict=True)
+        ]
+        matched = [result.matched for result in results]
+        return {
+            "accuracy": float(np.mean(right)),
+            "matched": float(np.mean(matched)),
+            "queries": len(results),
+        }

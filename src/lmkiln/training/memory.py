@@ -1,0 +1,68 @@
+"""Fitting a batch to the machine: threads, micro-batches, and recomputing in place of keeping."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lmkiln.errors import UserError
+from lmkiln.progress import quantity
+from lmkiln.spec import Spec
+
+_MOST_WORKERS = 4  # more would queue for Python's lock
+_WORKER_TOKENS = 512  # fewer would not keep one busy
+_CACHED_TOKENS = 2048  # for each thread: past the size of its caches, a larger micro-batch is only slower
+_USABLE_SHARE = 0.8
+_RUNTIME_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: str
+    precision: str
+    threads: int
+    ranks: int
+    memory: int
+    peak_flops: float | None  # of one process; None when no setting may depend on a timing
+
+
+def fit_batch(
+    machine: Machine, spec: Spec, length: int, trained: int, chosen: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Settings for batches of sequences of this `length`, with `trained` parameters that learn."""
+    batch_size, total = chosen["batch_size"], spec.num_parameters()
+    if batch_size < machine.ranks:
+        raise UserError(
+            f"train.batch_size {batch_size} is too small to share between {machine.ranks} processes."
+        )
+    most = min(_MOST_WORKERS, batch_size, max(1, batch_size * length // _WORKER_TOKENS))
+    workers = max(count for count in range(1, most + 1) if machine.threads % count == 0)
+    # Each worker has a copy of the gradients, which for a large model costs more than it gains.
+    workers = chosen.get(
+        "workers", workers if machine.device == "cpu" and machine.ranks == 1 and trained < 5e7 else 1
+    )
+
+    # Weights and their 16-bit copies; two moments, gradients, and what saving them takes.
+    fixed = 6 * total + (16 + 4 * workers) * trained + _RUNTIME_BYTES
+    value_bytes = 4 if machine.precision == "f32" else 2
+    layer = value_bytes * (2 * sum(spec.qkv_widths) + 2 * spec.up_width + 2 * spec.width) + 12 * spec.width
+    kept, recomputed = (
+        workers * length * size for size in (spec.layers * layer, layer + 8 * spec.layers * spec.width)
+    )
+    room = _USABLE_SHARE * machine.memory - fixed
+    recompute = chosen.get("recompute", kept > room)
+    sequence = recomputed if recompute else kept
+    if sequence > room:
+        raise UserError(
+            f"Training {quantity(total)} parameters on sequences of {length} takes "
+            f"{quantity((fixed + sequence) / _USABLE_SHARE)}B, and this {machine.device} has "
+            f"{quantity(machine.memory)}B. Choose a smaller size or context."
+        )
+    fitting = min(batch_size, int(room // sequence))
+    if machine.device == "cpu":
+        fitting = min(fitting, max(1, _CACHED_TOKENS * machine.threads // workers // length))
+    return {
+        "micro_batch_size": fitting,
+        "recompute": recompute,
+        "workers": workers,
+        "precision": machine.precision,
+    }

@@ -1,0 +1,106 @@
+"""What a run tells its user: the plan before it, and the result after."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from lmkiln.errors import UserError
+from lmkiln.progress import duration, quantity
+from lmkiln.training.job import Material, Plan, Record
+from lmkiln.training.learner import Learner
+from lmkiln.training.loop import Loop
+
+log = logging.getLogger(__name__)
+
+
+def announce(record: Record, plan: Plan, material: Material, learner: Learner, threads: int) -> None:
+    spec, settings, ranks = plan.manifest.model, plan.settings, learner.ranks
+    origin = record.preset or f"from {record.asked['base']}" + f" with LoRA of rank {record.lora}" * bool(
+        record.lora
+    )
+    where = (
+        f"{threads} CPU thread{'s' * (threads > 1)}" if learner.device.type == "cpu" else str(learner.device)
+    )
+    budget = duration(settings.seconds) if settings.seconds else f"{settings.steps} steps"
+    log.info(f"Data      {material.summary}")
+    log.info(
+        f"Model     {origin}, {quantity(spec.num_parameters())} parameters: {spec.layers} layer{'s' * (spec.layers > 1)}, "
+        f"width {spec.width}, {spec.heads} head{'s' * (spec.heads > 1)}, context {spec.context}, vocabulary {spec.vocab_size}"
+    )
+    log.info(
+        f"Training  {budget} on {where}{f' in each of {ranks.count} processes' * (ranks.count > 1)}, "
+        f"{settings.precision}; batches of {settings.batch_size} x {settings.sequence_length or spec.context} tokens, "
+        f"about {record.planned_tokens / material.batches.size:.3g} passes over the data"
+    )
+    rates = (
+        f"Muon at {settings.lr:g}, AdamW at {settings.adam_lr:g}"
+        if settings.optimizer == "muon"
+        else f"AdamW at {settings.lr:g}"
+    )
+    log.info(
+        f"Schedule  {rates}; {settings.warmup_steps} steps to warm up, falling to 0 over the last "
+        f"{settings.cooldown:.0%}; weight decay {settings.weight_decay:g}, noise {settings.noise:g}"
+    )
+
+
+def conclude(loop: Loop, material: Material) -> dict[str, Any]:
+    """The figures of a finished run. Every process must call it."""
+    state, settings = loop.state, loop.learner.settings
+    result: dict[str, Any] = {"parameters": loop.learner.objective.model.spec.num_parameters()}
+    result |= {"steps": state.step, "tokens": state.tokens, "best_step": state.best_step}
+    result["ended_early"] = bool(state.last_step or (settings.seconds and state.step == settings.steps))
+    if result["ended_early"] and not state.last_step:
+        passes = state.tokens / material.batches.size
+        log.info(f"Ended early: after {passes:.0f} passes, the model has stopped improving on this data.")
+    words = f"Trained for {state.step} steps on {quantity(state.tokens)} tokens"
+    if material.validation is not None and loop.validation is not None and state.best_loss is not None:
+        loss, complete = state.best_loss, loop.validation.count == material.validation.count
+        if (
+            not complete
+            and state.best_step == state.step
+            and material.validation.tokens.size <= state.tokens / 25
+        ):
+            loss, complete = loop.learner.total_loss(material.validation) / material.validation.count, True
+        result["val_loss"] = loss
+        words += f". Validation loss {loss:.3f}"
+        if material.validation_bytes:
+            result["val_bits_per_byte"] = (
+                loss * material.validation.count / material.validation_bytes / math.log(2)
+            )
+            words += f", {'' if complete else 'about '}{result['val_bits_per_byte']:.3f} bits per byte"
+        elif complete == (loop.validation is material.validation) and state.metrics[0]["step"] == 0:
+            result["first_val_loss"] = state.metrics[0]["val_loss"]
+            words += f", from {result['first_val_loss']:.3f}"
+        if state.best_step != state.step:
+            words += f", at step {state.best_step}, whose weights are kept"
+    if material.recital is not None:
+        result |= {
+            "recalled": loop.learner.recited(material.recital),
+            "stored_answers": material.stored_answers,
+        }
+        words += f". It recalls {result['recalled']} of {material.stored_answers} stored answers exactly"
+    if loop.folder:
+        log.info(f"{words}. Saved in {loop.folder.path}")
+    return result | {"seconds": round(time.monotonic() - loop.started, 2)}
+
+
+@contextmanager
+def tensorboard(folder: Path, wanted: bool) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+    if not wanted:
+        yield lambda record: None
+        return
+    try:
+        from torch.utils.tensorboard import SummaryWriter
+    except ImportError:
+        raise UserError("train.tensorboard needs TensorBoard: pip install tensorboard") from None
+
+    def write(record: Mapping[str, Any]) -> None:
+        for name in record.keys() - {"step", "seconds"}:
+            writer.add_scalar(name, record[name], record["step"])
+
+    with SummaryWriter(folder / "tensorboard") as writer:
+        yield write
