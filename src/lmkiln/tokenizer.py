@@ -84,7 +84,8 @@ class Tokenizer:
         """Byte-level BPE with at most `size` ids. It can spell any text, seen or not."""
         if size < SMALLEST_VOCABULARY:
             raise UserError(f"A vocabulary needs at least {SMALLEST_VOCABULARY} ids, for bytes and markers.")
-        backend = cls.from_merges({}, [], [WORD_PATTERN], normalized=True).backend
+        # No merge may join punctuation to a line break, or a prompt such as "ROMEO:" would rule the break out.
+        backend = cls.from_merges({}, [], [WORD_PATTERN.replace(r"[\r\n]*|", "|")], normalized=True).backend
         if uncased:
             # The space makes a text's first word the same token as it is further in.
             backend.normalizer = normalizers.Sequence(
@@ -99,6 +100,7 @@ class Tokenizer:
             show_progress=False,
         )
         backend.train_from_iterator(texts, trainer)
+        backend.pre_tokenizer = cls.from_merges({}, [], [WORD_PATTERN]).backend.pre_tokenizer
         return cls(backend)
 
     def to_json(self) -> str:

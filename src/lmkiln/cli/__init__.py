@@ -1,5 +1,6 @@
 """The `lmkiln` command: a thin layer over the Python interface."""
 
+import gc
 import io
 import os
 import sys
@@ -7,6 +8,15 @@ import time
 from contextlib import suppress
 
 STARTED = time.monotonic()  # a time budget covers the imports too
+
+
+def launch() -> None:
+    """The program's entry point. Importing torch makes many objects, and collections would keep visiting them."""
+    gc.set_threshold(200_000)
+    try:
+        main()
+    finally:
+        gc.freeze()
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -129,7 +129,7 @@ class Learner:
                 with quiet, ops.using(backend):
                     with autocast(self.device, self.settings.precision):
                         objective, plain = trainer(*inputs)
-                    objective.backward(weight)
+                    (objective * weight).backward()
                 total += plain.detach()
             return total
 
