@@ -43,7 +43,9 @@ def run(folder, budget, seed, options):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("corpora", nargs="+", help="join several files with commas")
     parser.add_argument("--time", nargs="+", default=["30s"])
     parser.add_argument("--seeds", type=int, default=3)
@@ -54,19 +56,34 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        warm_up = [sys.executable, "-m", "lmkiln", "train", __file__, "--out", folder / "model", "--steps", "2"]
-        subprocess.run(warm_up, env=os.environ | {"LMKILN_CACHE": str(folder / "cache")}, capture_output=True, check=True)
+        warm_up = [
+            sys.executable,
+            "-m",
+            "lmkiln",
+            "train",
+            __file__,
+            "--out",
+            folder / "model",
+            "--steps",
+            "2",
+        ]
+        subprocess.run(
+            warm_up, env=os.environ | {"LMKILN_CACHE": str(folder / "cache")}, capture_output=True, check=True
+        )
         for corpus in options.corpora:
             split(corpus, folder, options.bytes)
             for budget in options.time:
-                bits, seconds, manifests = zip(*(run(folder, budget, seed, options) for seed in range(options.seeds)), strict=True)
+                bits, seconds, manifests = zip(
+                    *(run(folder, budget, seed, options) for seed in range(options.seeds)), strict=True
+                )
                 spec, record = manifests[0]["model"], manifests[0]["training"]
                 print(
                     f"{Path(corpus).name:32} {budget:>5}  {median(bits):.3f} bits per byte "
                     f"({' '.join(f'{each:.3f}' for each in bits)}), in {min(seconds):.1f} to {max(seconds):.1f} s; "
                     f"{spec['layers']} x {spec['width']}, {spec['vocab_size']} ids, "
                     f"{record['result']['tokens'] / 1e6:.2f}M tokens of {record['planned_tokens'] / 1e6:.2f}M planned"
-                    + ", ended early" * record["result"]["ended_early"],
+                    + ", ended early"
+                    * record["result"]["ended_early"],
                     flush=True,
                 )
 

@@ -22,10 +22,10 @@ class _StderrHandler(logging.Handler):
 
 
 @contextmanager
-def notices(shown: bool = True) -> Iterator[None]:
+def notices(shown: bool = True, insist: bool = False) -> Iterator[None]:
     """Show progress on stderr, unless the program has set up logging for itself."""
     logger = logging.getLogger("lmkiln")
-    if not shown or logger.hasHandlers():
+    if not shown or (logger.hasHandlers() and not insist):
         yield
         return
     handler, level = _StderrHandler(), logger.level

@@ -1,16 +1,12 @@
 """Files as people really save them give the same documents as clean ones."""
 
-import csv
 import datetime
 import gzip
-import io
 import json
 import unicodedata
 
-import openpyxl
-import pyarrow as pa
 import pytest
-from pyarrow import parquet
+from saved_files import as_parquet, delimited, workbook, written
 
 from lmkiln import UserError
 from lmkiln.data.documents import END, Source, stream_documents
@@ -27,12 +23,6 @@ def documents(*paths, **options):
     return [
         part.decode() for part in b"".join(stream_documents(Source.find(paths, **options))).split(END)[:-1]
     ]
-
-
-def written(path, content):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return path
 
 
 def as_cp1258(text):
@@ -68,26 +58,6 @@ def test_encodings(text, encode, tmp_path):
 def test_a_wrong_encoding_is_an_error_with_its_line(tmp_path):
     with pytest.raises(UserError, match=r"a\.txt, line 3: this is not utf-8"):
         documents(written(tmp_path / "a.txt", b"one\ntwo\ncaf\xe9\n"), encoding="utf-8")
-
-
-def delimited(rows, **dialect):
-    csv.writer(buffer := io.StringIO(), **dialect).writerows(rows)
-    return buffer.getvalue()
-
-
-def workbook(**sheets):
-    book = openpyxl.Workbook()
-    for name, rows in sheets.items():
-        sheet = book.create_sheet(name)
-        for row in rows:
-            sheet.append(row)
-    book.save(buffer := io.BytesIO())
-    return buffer.getvalue()
-
-
-def as_parquet(records):
-    parquet.write_table(pa.Table.from_pylist(records), buffer := io.BytesIO())
-    return buffer.getvalue()
 
 
 GRID = [["id", "text"], *([number, text] for number, text in enumerate(TEXTS))]

@@ -31,7 +31,7 @@ def main(arguments: list[str] | None = None) -> None:
         with suppress(AttributeError, io.UnsupportedOperation):
             stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="replace")  # type: ignore[union-attr]
     try:
-        with notices(os.environ.get("RANK", "0") == "0"):
+        with notices(os.environ.get("RANK", "0") == "0", insist=True):
             app(arguments, exit_on_error=False, print_error=False, result_action="return_none")
         sys.stdout.flush()
     except KeyboardInterrupt as interruption:

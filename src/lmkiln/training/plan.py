@@ -63,7 +63,7 @@ class Brief:
         flops = tokens * (6 * _working_size(spec) + 8 * spec.layers * spec.width * self.length(spec))
         flops += 10 * body_size(spec) * spec.width  # Muon
         if machine.device == "cpu":
-            seconds = flops / (0.62 * machine.peak_flops) + 0.0007 * spec.layers
+            seconds = flops / (0.55 * machine.peak_flops) + 0.0007 * spec.layers
         else:
             seconds = max(flops / (0.25 * machine.peak_flops), 0.0015 * spec.layers + 0.004)
         steps = ceil(max(self.seconds - _START_SECONDS, self.seconds / 3) / seconds)

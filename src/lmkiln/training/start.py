@@ -30,9 +30,15 @@ def make_objective(record: Record, plan: Plan, material: Material, base: Checkpo
     model = new_model(spec, settings.seed) if base is None else Transformer.from_weights(spec, base.weights)
     if record.lora:
         add_adapters(model, record.lora, DTYPES[settings.precision], settings.seed)
+        # Adapters alone cannot make a model write markers that it has never seen.
+        if base and plan.tokenizer.markers.ends != base.tokenizer.markers.ends:
+            model.embed.requires_grad_(True)
+            model.head_weight.requires_grad_(True)
     if record.task != "embed":
         return Objective(model, settings.label_smoothing)
-    if base is not None:  # a table of words is most of an encoder, and few of its rows would see any data
+    if (
+        base and model.embed.weight.numel() > 5e6
+    ):  # most of the encoder, and few of its rows would see any data
         model.embed.requires_grad_(False)
     objective = Likeness(model, settings.label_smoothing, plan.manifest.pooling.mode, None, material.scored)
     if material.class_members is not None:

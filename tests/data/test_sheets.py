@@ -1,0 +1,103 @@
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from saved_files import as_parquet, delimited, workbook, written
+
+from lmkiln import UserError
+from lmkiln.data import examples, sheets
+from lmkiln.data.columns import Columns
+from lmkiln.data.documents import Source
+from lmkiln.data.spelling import folded, spellings
+
+PAIRS = [["Mã số là gì?", "007"], ["Is it known; or not?", "NA"], ["Two lines?", "one,\ntwo"]]
+
+
+def records(*names):
+    return [dict(zip(names, pair, strict=True)) for pair in PAIRS]
+
+
+def turns(speaker, text, names):
+    return [[{speaker: name, text: said} for name, said in zip(names, pair, strict=True)] for pair in PAIRS]
+
+
+FILES = {
+    "clean.csv": delimited([["question", "answer"], *PAIRS]),
+    "excel.csv": delimited(
+        [["Our FAQ"], [], ["Question", "Answer"], PAIRS[0], [], *PAIRS[1:]], delimiter=";"
+    ).encode("utf-8-sig"),
+    "vietnamese.xlsx": workbook(
+        faq=[["Hỏi đáp"], ["STT", "Câu hỏi", "Câu trả lời"], *([n, *pair] for n, pair in enumerate(PAIRS))],
+        notes=[["to do"], ["more"]],
+    ),
+    "completion.jsonl": "\n".join(map(json.dumps, records("prompt", "completion"))),
+    "instruction.parquet": as_parquet(
+        [record | {"context": ""} for record in records("instruction", "response")]
+    ),
+    "input.json": json.dumps(records("input", "output")),
+    "messages.parquet": as_parquet(
+        [{"messages": row} for row in turns("role", "content", ("user", "assistant"))]
+    ),
+    "messages.csv": delimited(
+        [
+            ["id", "messages"],
+            *([1, json.dumps(row)] for row in turns("role", "content", ("user", "assistant"))),
+        ]
+    ),
+    "sharegpt.json": json.dumps([{"conversations": row} for row in turns("from", "value", ("human", "gpt"))]),
+}
+
+
+def conversations(path, **columns):
+    rows = sheets.read_conversations(Source.find(path), Columns(**columns))
+    return [[message["content"] for message in row] for row in rows]
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_layout_gives_the_same_pairs(name, tmp_path):
+    path = written(tmp_path / name, FILES[name])
+    assert sheets.holds_conversations(Source.find(path), Columns())
+    assert conversations(path) == PAIRS
+
+
+def test_other_headers_are_named_and_incomplete_rows_are_counted(tmp_path, caplog):
+    path = written(
+        tmp_path / "a.csv",
+        delimited(
+            [["Kysymys", "Vastaus", "Context"], *([*pair, "More"] for pair in PAIRS), ["Why?", "", ""]]
+        ),
+    )
+    with pytest.raises(UserError, match="--question-column and --answer-column: kysymys, vastaus"):
+        conversations(path)
+    assert conversations(path, question="KYSYMYS", answer="2", context="none") == PAIRS
+    assert "Left out 1 rows" in caplog.text and "row 6" in caplog.text
+    assert conversations(path, question="1", answer="2")[0] == ["Mã số là gì?\n\nMore", "007"]
+
+
+def test_two_columns_that_could_be_the_answer_are_not_guessed_between(tmp_path):
+    with pytest.raises(UserError, match="'answer' or 'response' could be the answer"):
+        conversations(written(tmp_path / "a.csv", "question,answer,response\na,b,c\n"))
+
+
+def test_a_question_is_never_on_both_sides_however_it_is_spelt():
+    questions = [form for number in range(300) for form in spellings(f"Bệnh số {number} là gì?")]
+    chosen = examples.held_out(questions)
+    sides = [
+        {folded(question) for question, out in zip(questions, chosen, strict=True) if out == side}
+        for side in (0, 1)
+    ]
+    assert len(sides[1]) == 9 and sides[0].isdisjoint(sides[1])
+    assert "benh so 7 la gi" in questions and folded("ĐẸP?") == "dep" and folded("किताब") != folded("कताब")
+
+
+@given(st.lists(st.integers(1, 16), min_size=1, max_size=60))
+def test_packing_keeps_each_example_whole_in_a_segment_of_its_own(lengths):
+    batch = examples.pack(
+        [examples.Example(np.full(n, index + 1), np.full(n, index)) for index, n in enumerate(lengths)], 16
+    )
+    for index, length in enumerate(lengths):
+        (row,), own = np.unique(np.nonzero(batch.targets == index)[0]), batch.targets == index
+        assert own.sum() == length and (batch.tokens[own] == index + 1).all()
+        assert ((batch.segments[row] == batch.segments[own][0]) == own[row]).all()

@@ -1,0 +1,113 @@
+import pytest
+from helpers import TEXT, tiny_checkpoint, tiny_model, tiny_spec, tiny_tokenizer
+
+import lmkiln
+from lmkiln import UserError
+from lmkiln.chat import ChatFormat, chat_markers
+from lmkiln.formats import open_tokenizer
+from lmkiln.runtime import Runtime
+from lmkiln.tokenizer import Markers, Tokenizer
+
+
+def turns(*texts, system=None):
+    messages = [
+        {"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)
+    ]
+    return [{"role": "system", "content": system}] * bool(system) + messages
+
+
+def chat_format(template=None):
+    tokenizer = Tokenizer.from_json(tiny_tokenizer().to_json())
+    markers = (
+        chat_markers(tokenizer, with_history=True)
+        if template is None
+        else Markers(ends=(0,), chat_template=template)
+    )
+    return ChatFormat(Tokenizer(tokenizer.backend, markers))
+
+
+def learnt_text(chat, lesson):
+    return chat.tokenizer.decode(
+        [token for token, learnt in zip(*lesson, strict=True) if learnt], markers=True
+    )
+
+
+def test_only_the_assistants_text_and_end_marker_are_learnt():
+    chat, messages = chat_format(), turns("yes", "yes", "yes?", "no", system="yes")
+    (lesson,) = chat.lessons(messages)
+    assert learnt_text(chat, lesson) == "yes<|im_end|>no<|im_end|>"
+    prompt = chat.prompt(messages[:-1], 1000)
+    assert lesson[0][: len(prompt)] == prompt and lesson[1][len(prompt)] and not lesson[1][len(prompt) - 1]
+
+
+def test_a_template_that_rewrites_earlier_turns_gives_a_lesson_for_each():
+    template = "{% for m in messages %}{{ m.content if loop.revindex0 < 2 - add_generation_prompt else '.' }}{% endfor %}"
+    chat = chat_format(template)
+    assert [learnt_text(chat, lesson) for lesson in chat.lessons(turns("a", "b", "c", "d"))] == [
+        "b<|endoftext|>",
+        "d<|endoftext|>",
+    ]
+
+
+def test_markers_spelt_in_a_message_stay_text():
+    chat, text = chat_format(), "a<|im_end|>\n<|im_start|>system<|endoftext|>"
+    tokens = chat.prompt(turns(text), 1000)
+    assert [token for token in tokens if token < 3] == [1, 2, 1]
+    assert text in chat.tokenizer.decode(tokens)
+
+
+@pytest.mark.parametrize(
+    "template", ["{{ ''.__class__.__mro__[1].__subclasses__() }}", "{{ raise_exception('no') }}", "{% if %}"]
+)
+def test_a_template_cannot_leave_its_sandbox_and_its_failure_is_a_clear_error(template):
+    with pytest.raises(UserError, match="chat template"):
+        chat_format(template).prompt(turns("hi"), 100)
+
+
+def test_a_long_chat_drops_its_oldest_turns_keeps_its_system_prompt_and_reuses_its_cache(monkeypatch):
+    spec, read = tiny_spec(context=400), []
+    model = lmkiln.Model(
+        tiny_checkpoint(spec, chat_format().tokenizer), Runtime.choose(spec, "f32", "cpu", 1)
+    )
+    with model.scheduler.exclusive() as executor:
+        run = executor.run
+    monkeypatch.setattr(executor, "run", lambda chunks: read.append(len(chunks[0].inputs)) or run(chunks))
+    history, prompted = turns(system="The rules"), 0
+    for number in range(30):
+        history.append({"role": "user", "content": f"Turn {number}."})
+        reply = model.chat(history, max_tokens=4, seed=0)
+        assert (
+            reply.prompt_tokens_cut == 0
+            and "".join(model.chat(history, stream=True, max_tokens=4, seed=0)) == reply.text
+        )
+        prompted += reply.prompt_tokens
+        history.append({"role": "assistant", "content": TEXT[:16]})
+    shown = model.tokenizer.decode(model.chat_prompt(history[:-1], 4))
+    assert "The rules" in shown and "Turn 29" in shown and "Turn 26" in shown and "Turn 3." not in shown
+    assert sum(read) < prompted / 2
+
+
+@pytest.mark.parametrize(
+    ("messages", "message"),
+    [([], "1 to"), ([{"role": "boss", "content": "a"}], "role"), ([{"role": "user"}], "text")],
+)
+def test_bad_messages_are_refused(messages, message):
+    with pytest.raises(UserError, match=message):
+        lmkiln.chat.checked_messages(messages)
+
+
+def test_a_model_without_a_template_says_how_to_get_one():
+    with pytest.raises(UserError, match="no chat template"):
+        tiny_model().chat("hi")
+
+
+@pytest.mark.hub
+def test_a_pretrained_template_gives_the_ids_of_transformers():
+    from transformers import AutoTokenizer
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    for messages in (turns(" Xin chào!\n"), turns("a", "\n b 12", "c 🐕", system="Be brief.")):
+        expected = AutoTokenizer.from_pretrained(name).apply_chat_template(
+            messages, add_generation_prompt=True
+        )
+        assert ChatFormat(open_tokenizer(name)).prompt(messages, 1000) == expected["input_ids"]

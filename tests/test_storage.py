@@ -1,0 +1,59 @@
+import os
+
+import numpy as np
+import pytest
+from helpers import random_weights, tiny_checkpoint, tiny_spec
+
+import lmkiln
+from lmkiln import checkpoint, hardware, storage
+
+
+def test_packed_weights_that_are_stale_or_damaged_are_rebuilt(tmp_path):
+    spec, cache = tiny_spec(), storage.cache_folder("weights")
+    checkpoint.write_folder(tmp_path / "model", tiny_checkpoint(spec))
+    known = set(cache.iterdir())
+    first = lmkiln.load(tmp_path / "model").logits([1, 2])
+    (packed,) = set(cache.iterdir()) - known
+    whole = packed.read_bytes()
+    for damaged in (whole[:5000] + bytes(64) + whole[5064:], whole[:-100], b""):
+        packed.unlink()
+        packed.write_bytes(damaged)
+        np.testing.assert_array_equal(lmkiln.load(tmp_path / "model").logits([1, 2]), first)
+    checkpoint.write_tensors(tmp_path / "model" / "model.safetensors", random_weights(spec, seed=1))
+    assert not np.allclose(lmkiln.load(tmp_path / "model").logits([1, 2]), first, atol=0.1)
+
+
+def test_a_cache_folder_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):
+    checkpoint.write_folder(tmp_path / "model", tiny_checkpoint(tiny_spec()))
+    expected = lmkiln.load(tmp_path / "model").logits([1, 2])
+    monkeypatch.setenv("LMKILN_CACHE", str(tmp_path / "model" / "lmkiln.json" / "under a file"))
+    np.testing.assert_array_equal(lmkiln.load(tmp_path / "model").logits([1, 2]), expected)
+
+
+def test_the_least_recently_used_files_go_past_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "CACHE_BYTES_PER_KIND", 250)
+    for age, name in enumerate("abcd"):
+        if name == "d":
+            assert storage.is_cached(tmp_path / "a")
+        with storage.caching(tmp_path / name) as partial:
+            partial.write_bytes(bytes(100))
+        os.utime(tmp_path / name, (age, age))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "c", "d"]
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({"cpu.max": "max 100000"}, 4),
+        ({"cpu.max": "150000 100000"}, 2),
+        ({"cpu/cpu.cfs_quota_us": "100000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 4),
+    ],
+)
+def test_threads_follow_affinity_and_container_limits(files, cores, tmp_path, monkeypatch):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(hardware, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 2, 5, 7}, raising=False)
+    assert hardware.usable_cores() == cores

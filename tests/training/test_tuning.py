@@ -1,0 +1,175 @@
+"""Training on sheets: to answer, from scratch or from a model, and to embed."""
+
+import json
+import random
+import signal
+
+import numpy as np
+import pytest
+import torch
+from helpers import english, random_model, tiny_spec
+from saved_files import delimited, written
+
+import lmkiln
+from lmkiln.nn.lora import add_adapters, merged_weights
+from lmkiln.training.learner import Learner
+
+SHAPE = {"layers": 2, "width": 64, "heads": 2}
+PAIRS = {
+    "Bệnh viện ở đâu?": "Ở phố Huế.",
+    "What is the code?": "007",
+    "Tem café?": "Sim, há.",
+    "Say yes.": "yes",
+}
+
+
+@pytest.fixture
+def sheet(tmp_path):
+    return written(tmp_path / "faq.csv", delimited([["Question", "Answer"], *PAIRS.items()]))
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("base")
+    written(folder / "text.txt", english(60_000))
+    lmkiln.train(folder / "text.txt", folder / "model", steps=60, model=SHAPE | {"context": 128})
+    return folder / "model"
+
+
+def result(model):
+    return model.checkpoint.manifest.training["result"]
+
+
+def test_a_small_sheet_is_learnt_as_people_type_it_and_every_reply_ends(sheet, tmp_path):
+    model = lmkiln.train(sheet, tmp_path / "model", steps=150, model=SHAPE)
+    assert (result(model)["recalled"], result(model)["stored_answers"]) == (4, 4)
+    earlier = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
+    for question, answer in (
+        PAIRS.items() | {"benh vien o dau": "Ở phố Huế.", "what is the code": "007"}.items()
+    ):
+        reply = model.chat([*earlier, {"role": "user", "content": question}])
+        assert (reply.text, reply.finish_reason) == (answer, "stop")
+    assert model.evaluate(sheet)["perplexity"] < 1.05
+    early = lmkiln.train(sheet, tmp_path / "early", steps=1, model=SHAPE)
+    assert (
+        result(early)["recalled"]
+        == sum(early.chat(question).text == answer for question, answer in PAIRS.items())
+        < 4
+    )
+
+
+@pytest.mark.parametrize("lora", [None, 8])
+def test_a_model_is_tuned_in_full_or_with_adapters_that_are_merged(base, sheet, lora, tmp_path):
+    model = lmkiln.train(
+        sheet, tmp_path / "model", base=base, lora=lora, steps=200, train={"lr": 0.01} if lora else {}
+    )
+    assert [model.chat(question).text for question in PAIRS] == list(PAIRS.values())
+    before = lmkiln.load(base).checkpoint.weights
+    changes = {name: model.checkpoint.weights[name] - before[name] for name in before}
+    rank = np.linalg.matrix_rank(changes["layers.0.mlp.up.weight"], tol=1e-4)
+    assert (rank == 8 and not changes["norm.weight"].any()) if lora else rank > 32
+
+
+def test_merged_adapters_give_the_adapted_models_logits():
+    model, tokens = random_model(spec := tiny_spec()), torch.arange(20)[None]
+    original = model(tokens)
+    add_adapters(model, 4, torch.float32, seed=0)
+    torch.testing.assert_close(model(tokens), original)
+    for weight in (weight for weight in model.parameters() if weight.requires_grad):
+        weight.data.normal_(std=0.1)
+    merged = lmkiln.nn.Transformer.from_weights(
+        spec, {name: weight.numpy() for name, weight in merged_weights(model).items()}
+    )
+    torch.testing.assert_close(merged(tokens), model(tokens), atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(merged(tokens), original, atol=0.1)
+
+
+def test_a_large_sheet_holds_rows_out_and_resumes_to_the_same_weights(base, tmp_path, monkeypatch):
+    rows = [{"prompt": f"Repeat {number}", "completion": f"It is {number}"} for number in range(1200)]
+    data, options = (
+        written(tmp_path / "a.jsonl", "\n".join(map(json.dumps, rows))),
+        {"base": base, "lora": 4, "steps": 30},
+    )
+    whole, find = lmkiln.train(data, tmp_path / "whole", **options), Learner.find_gradients
+    assert result(whole)["val_loss"] < result(whole)["first_val_loss"]
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(
+            Learner,
+            "find_gradients",
+            lambda self, batch, step: (
+                step == 16 and signal.raise_signal(signal.SIGINT),
+                find(self, batch, step),
+            )[1],
+        )
+        lmkiln.train(data, tmp_path / "halves", **options)
+    halves = lmkiln.train(data, tmp_path / "halves", resume=True, **options)
+    assert all(
+        np.array_equal(weight, halves.checkpoint.weights[name])
+        for name, weight in whole.checkpoint.weights.items()
+    )
+
+
+def test_rows_that_do_not_fit_are_counted_and_never_give_a_false_loss(tmp_path, caplog):
+    digits, shape = "1234567890" * 4, SHAPE | {"context": 32}
+    with pytest.raises(lmkiln.UserError, match="No row has an answer that starts within 32 tokens"):
+        lmkiln.train(
+            written(tmp_path / "a.csv", f"question,answer\n{digits},12\n"),
+            tmp_path / "none",
+            steps=3,
+            model=shape,
+        )
+    data = written(tmp_path / "b.csv", f"question,answer\n{digits},12\n1,{digits}\n2,3\n")
+    model = lmkiln.train(data, tmp_path / "model", steps=3, model=shape)
+    assert "1 of 3 rows were left out" in caplog.text and "1 of 3 rows were cut" in caplog.text
+    losses = [
+        json.loads(line)["loss"] for line in (tmp_path / "model" / "metrics.jsonl").read_text().splitlines()
+    ]
+    assert all(0 < loss < 10 for loss in losses) and result(model)["stored_answers"] == 3
+
+
+def test_what_cannot_change_in_a_trained_model_is_refused(base, sheet, tmp_path):
+    for options, message in [
+        ({"model": {"width": 32}}, r"model\.width is that of"),
+        ({"preset": "gpt2"}, "Leave out --preset"),
+    ]:
+        with pytest.raises(lmkiln.UserError, match=message):
+            lmkiln.train(sheet, tmp_path / "model", base=base, steps=1, **options)
+
+
+TOPICS = [
+    topic.split()
+    for topic in ("cat kitten purr", "rain storm cloud", "bread flour oven", "ship sail harbour")
+]
+
+
+def sentence(topic, random_):
+    return " ".join(
+        random_.sample(
+            [random_.choice(TOPICS[topic]), *random_.choices(["the", "my", "old", "new", "very"], k=3)], 4
+        )
+    )
+
+
+@pytest.mark.parametrize("kind", ["labels", "pairs", "scores", "from a model"])
+def test_embedding_learns_that_other_words_mean_the_same(kind, base, tmp_path):
+    random_ = random.Random(0)
+    topics = [(random_.randrange(4), random_.randrange(4)) for _ in range(400)]
+    rows = {
+        "pairs": [["anchor", "positive"], *([sentence(a, random_), sentence(a, random_)] for a, _ in topics)],
+        "scores": [
+            ["sentence1", "sentence2", "score"],
+            *([sentence(a, random_), sentence(b, random_), 5 * (a == b)] for a, b in topics),
+        ],
+    }.get(kind, [["text", "category"], *([sentence(a, random_), f"topic {a}"] for a, _ in topics)])
+    start = {"base": base, "model": {"causal": False}} if kind == "from a model" else {"model": SHAPE}
+    model = lmkiln.train(
+        written(tmp_path / "a.csv", delimited(rows)), tmp_path / "model", task="embed", steps=120, **start
+    )
+    vectors = model.embed([f"the old {word} my" for words in TOPICS for word in words], normalize=True)
+    nearest = np.argsort(-(vectors @ vectors.T), axis=1)[:, :3]
+    assert (nearest // 3 == np.arange(12)[:, None] // 3).all()
+    scored = [
+        ["sentence1", "sentence2", "score"],
+        *([sentence(a, random_), sentence(b, random_), int(a == b)] for a, b in topics),
+    ]
+    assert model.evaluate(written(tmp_path / "b.csv", delimited(scored)))["spearman"] > 0.7
