@@ -21,8 +21,8 @@ from lmkiln.weights import file_identity
 
 DEFAULT_EMBEDDER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 MOST_QUERY_CHARACTERS = 20_000
-LEXICAL_WEIGHT = 0.4
-THRESHOLD, LEXICAL_THRESHOLD = 0.5, 0.4
+LEXICAL_WEIGHT = 0.3
+THRESHOLD, LEXICAL_THRESHOLD = 0.48, 0.3
 
 # No two are about the same thing, so the cosines between them show what "unrelated" looks like to an embedder.
 _UNRELATED = (
