@@ -74,6 +74,7 @@ def specs(draw, widths=st.integers(4, 150), head_sizes=st.integers(1, 40), **fix
         "block_size": pick(1, 2, 3, 4),
     }
     flags = {name: pick(True, False) for name in ("qk_norm", "qkv_bias", "out_bias", "mlp_bias", "causal")}
+    flags["qk_norm"] &= head_size > 1  # the norm of one number is its sign, which rounding can flip
     return Spec(**settings | flags | fixed)
 
 

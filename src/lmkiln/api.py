@@ -28,6 +28,7 @@ def load(
     threads: int | None = None,
     backend: str | None = None,
     prefix_cache: bool = True,
+    plugin: Name | None = None,
 ) -> Model:
     """Open a folder that `train` wrote, a Hugging Face folder or hub id, or a .gguf file.
 
@@ -35,9 +36,12 @@ def load(
     threads: all the cores allowed, by default.
     backend: "torch" runs a model through PyTorch on a CPU too.
     prefix_cache: whether a prompt that starts like an earlier one skips what they share.
+    plugin: the file of modules that the model was trained with, if any. It is run.
     """
     opened = open_checkpoint(model)
-    loaded = Model(opened, Runtime.choose(opened.spec, precision, device, threads, backend), prefix_cache)
+    loaded = Model(
+        opened, Runtime.choose(opened.spec, precision, device, threads, backend, plugin), prefix_cache
+    )
     loaded.scheduler  # noqa: B018  # packs the weights now, and not in the first call
     return loaded
 
@@ -51,7 +55,7 @@ def train(
     steps: a number of steps instead, for a run that repeats exactly.
     val: files to validate on; otherwise some of the data is held out.
     base: a model to go on from, as with --from; lora: the rank of adapters to train in its place.
-    seed, resume, preset, size, task, tokenizer, device, threads, encoding, column, question_column,
+    seed, resume, preset, size, task, plugin, tokenizer, device, threads, encoding, column, question_column,
     answer_column, context_column, label_column: as on the command line.
     model, train: dictionaries of settings, such as model={"layers": 6}, train={"lr": 0.01}.
     config: a TOML file of any of these.
@@ -65,7 +69,7 @@ def train(
     with notices(not quiet):
         run.train(chosen, started)
     opened = open_checkpoint(chosen.out)
-    return Model(opened, Runtime.choose(opened.spec, None, "auto", chosen.threads))
+    return Model(opened, Runtime.choose(opened.spec, None, "auto", chosen.threads, plugin=chosen.plugin))
 
 
 def load_faq(

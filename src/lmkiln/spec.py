@@ -47,8 +47,16 @@ class Spec(BaseModel):
     mlp_bias: bool = False
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     causal: bool = True
-    residual: Literal["standard", "post_norm", "gated"] = "standard"
-    block_size: Size = 4
+    residual: Literal["standard", "post_norm", "gated", "full", "block", "delta"] = "standard"
+    # Layers in a group for "gated"; sublayers in a block for "block", where about 8 blocks are advised.
+    block_size: Size = Field(
+        default_factory=lambda given: (
+            max(2, -(-given.get("layers", 1) // 4)) if given.get("residual") == "block" else 4
+        )
+    )
+    # Set from a plug-in file: the parts that it replaces, and the tensors that they have.
+    plugins: tuple[Literal["attention", "mlp", "norm", "residual"], ...] = ()
+    plugin_tensors: tuple[tuple[str, Shape], ...] = ()
 
     @model_validator(mode="before")
     @classmethod
@@ -95,7 +103,20 @@ class Spec(BaseModel):
 
     def earlier_layers(self, sublayer: int) -> int:
         """How many layer outputs the gated residual mixes at this sublayer: those of its group so far."""
-        return sublayer // 2 % self.block_size if self.residual == "gated" else 0
+        return (
+            sublayer // 2 % self.block_size if self.residual == "gated" and sublayer < 2 * self.layers else 0
+        )
+
+    @property
+    def block_sublayers(self) -> int:
+        """How many sublayers' outputs are summed into one source, for attention over depth."""
+        return self.block_size if self.residual == "block" else 1
+
+    def depth_sources(self, sublayer: int) -> int:
+        """How many states attention over depth mixes for this sublayer, or after the last one for the final norm."""
+        if self.residual == "delta":
+            return sublayer if sublayer < 2 * self.layers else 0
+        return 1 + -(-sublayer // self.block_sublayers) if self.residual in ("full", "block") else 0
 
     def rotary_table(self) -> np.ndarray:
         """(context, head_size): cosines, then sines. The angles are rounded as float32 models round them."""
@@ -126,8 +147,10 @@ class Spec(BaseModel):
             add(f"{layer}.mlp_norm", (self.width,), self.norm_bias)
             add(f"{layer}.mlp.up", (self.up_width, self.width), self.mlp_bias)
             add(f"{layer}.mlp.down", (self.width, self.mlp_width), self.mlp_bias)
-        for sublayer in range(2 * self.layers):
+        for sublayer in range(2 * self.layers + 1):
             mixer = f"residual.mixers.{sublayer}"
+            if self.depth_sources(sublayer) > 1:
+                shapes |= {f"{mixer}.probe": (self.width,), f"{mixer}.weight": (self.width,)}
             if self.earlier_layers(sublayer) > 0:
                 shapes[f"{mixer}.gate"] = (1,)
             if self.earlier_layers(sublayer) > 1:  # with one source there is nothing to choose
@@ -136,12 +159,22 @@ class Spec(BaseModel):
         add("norm", (self.width,), self.norm_bias)
         if not self.tied:
             add("head", (self.output_vocab_size, self.width))
-        return shapes
+        if not self.plugins:
+            return shapes
+        return {name: shape for name, shape in shapes.items() if part_of(name) not in self.plugins} | dict(
+            self.plugin_tensors
+        )
 
     def num_parameters(self, non_embedding: bool = False) -> int:
         """A tied matrix counts once. `non_embedding` leaves out the token and position tables."""
         tables = ("embed.weight", "positions.weight") if non_embedding else ()
         return sum(prod(shape) for name, shape in self.tensors().items() if name not in tables)
+
+
+def part_of(name: str) -> str:
+    """Which kind of module a tensor belongs to: "attention", "mlp", "norm", "residual", or a table's name."""
+    path = name.split(".")
+    return path[2 if path[0] == "layers" else 0].rpartition("_")[2]
 
 
 def _mlp_width(given: dict[str, Any]) -> int:

@@ -1,6 +1,8 @@
 """Text to token ids and back."""
 
+import codecs
 import json
+import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -22,6 +24,11 @@ GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s
 END_OF_TEXT, TURN_START, TURN_END = MARKERS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 SMALLEST_VOCABULARY = 256 + len(MARKERS)
 _USUAL_END_MARKERS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+
+# Byte-level vocabularies spell a printable byte as itself, and the others as the characters from 256 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
+_BYTE_OF |= {chr(256 + number): byte for number, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
 
 
 class Markers(BaseModel):
@@ -173,6 +180,26 @@ class Tokenizer:
 
     def decode(self, tokens: Sequence[int], *, markers: bool = False) -> str:
         return str(self.backend.decode(list(tokens), skip_special_tokens=not markers))
+
+    def token_bytes(self, token: int) -> bytes:
+        """What one token stands for, which may be only part of a character."""
+        spelling = self.backend.id_to_token(token) or ""
+        if (
+            self.byte_level
+            and spelling not in self.special
+            and all(letter in _BYTE_OF for letter in spelling)
+        ):
+            return bytes(map(_BYTE_OF.__getitem__, spelling))
+        byte = re.fullmatch(r"<0x([0-9A-F]{2})>", spelling)
+        return bytes.fromhex(byte[1]) if byte else spelling.replace("▁", " ").encode()
+
+    def readable(self, tokens: Sequence[int]) -> list[str]:
+        """A piece of text for each token of a sequence. A character goes with the token that completes it."""
+        decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+        return [
+            decoder.decode(self.token_bytes(token), final=place == len(tokens))
+            for place, token in enumerate(tokens, 1)
+        ]
 
 
 class TextStream:

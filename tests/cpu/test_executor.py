@@ -27,10 +27,12 @@ def true_logits(spec, tokens):
 
 
 def read_in_pieces(executor, tokens, sizes):
+    if not executor.spec.causal:
+        return executor.run([Chunk(tokens, None, len(tokens))], hidden=True)
     cache, rows = executor.new_cache(len(tokens)), []
     while cache.length < len(tokens):
         piece = tokens[cache.length :][: sizes[len(rows) % len(sizes)]]
-        rows.append(executor.run([Chunk(piece, cache, len(piece))], hidden=not executor.spec.causal).copy())
+        rows.append(executor.run([Chunk(piece, cache, len(piece))]).copy())
     return np.concatenate(rows)
 
 

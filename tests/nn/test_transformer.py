@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from lmkiln import UserError, make_spec
 from lmkiln.nn import Cache, Trace, Transformer, loss
+from lmkiln.nn.layers import Sublayer
 from lmkiln.presets import PRESETS
 
 
@@ -107,3 +108,40 @@ def test_misspelt_and_impossible_settings_are_errors(settings, message):
 def test_parameter_counts_are_the_published_ones():
     gpt2 = make_spec("gpt2", vocab_size=50257, context=1024, layers=12, width=768, heads=12)
     assert (gpt2.num_parameters(), gpt2.num_parameters(non_embedding=True)) == (124_439_808, 85_056_000)
+
+
+@pytest.mark.parametrize(("residual", "size"), [("full", 4), ("block", 2), ("block", 4), ("block", 9)])
+def test_with_zero_queries_attention_over_depth_is_the_standard_residual(residual, size):
+    spec = tiny_spec(norm_eps=1e-12)
+    standard, tokens = random_model(spec), random_tokens(spec, 2, 9)
+    model = Transformer(spec.replace(residual=residual, block_size=size))
+    assert all(
+        name.startswith("residual.")
+        for name in model.load_state_dict(standard.state_dict(), strict=False).missing_keys
+    )
+    torch.testing.assert_close(model(tokens), standard(tokens), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("residual", ["full", "block", "delta"])
+def test_attention_over_depth_follows_its_formula(residual):
+    spec = tiny_spec(residual=residual, block_size=4)
+    model, x, size = random_model(spec), torch.randn(2, 5, 64), 4 if residual == "block" else 1
+    functions = [lambda h, shift=shift: torch.sin(h + shift) for shift in range(6)]
+
+    def mix(index, sources):
+        if len(sources) < 2:
+            return sum(sources)
+        mixer, values = model.residual.mixers[str(index)], torch.stack(sources)
+        keys = values / (values.square().mean(-1, keepdim=True) + spec.norm_eps).sqrt() * mixer.weight
+        return ((keys @ mixer.probe).softmax(0)[..., None] * values).sum(0)
+
+    def reading(index, outputs):
+        if residual == "delta":
+            return x + sum(outputs) + (mix(index, outputs) if index < 6 else 0)
+        return mix(index, [x, *(sum(outputs[at : at + size]) for at in range(0, index, size))])
+
+    outputs = []
+    for index, function in enumerate(functions):
+        outputs.append(function(reading(index, outputs)))
+    sublayers = [Sublayer(lambda h: h, function, 0.0, False, None) for function in functions]
+    torch.testing.assert_close(model.residual(x, sublayers, None), reading(6, outputs), atol=1e-4, rtol=1e-4)

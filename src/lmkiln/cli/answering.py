@@ -16,6 +16,7 @@ from lmkiln.cli.common import (
     Encoding,
     Json,
     ModelName,
+    Plugin,
     Precision,
     SheetColumns,
     Threads,
@@ -44,6 +45,7 @@ def chat(
     columns: SheetColumns | None = None,
     encoding: Encoding = None,
     precision: Precision = None,
+    plugin: Plugin = None,
     device: Device = "auto",
     threads: Threads = None,
 ) -> None:
@@ -78,7 +80,7 @@ def chat(
     )
     sheet = lmkiln.load_faq(faq, embedder=embedder, **sheet_options) if faq else None
     writer = (
-        lmkiln.load(model, precision=precision, device=device, threads=threads)
+        lmkiln.load(model, precision=precision, plugin=plugin, device=device, threads=threads)
         if model and (invent or not faq)
         else None
     )
@@ -191,6 +193,7 @@ def embed(
     column: Column = None,
     encoding: Encoding = None,
     precision: Precision = None,
+    plugin: Plugin = None,
     device: Device = "auto",
     threads: Threads = None,
 ) -> None:
@@ -214,7 +217,9 @@ def embed(
 
     refuse_existing(out)
     texts = lmkiln.read_texts(data, column=column, encoding=encoding)
-    vectors = lmkiln.load(model, precision=precision, device=device, threads=threads).embed(texts)
+    vectors = lmkiln.load(model, precision=precision, plugin=plugin, device=device, threads=threads).embed(
+        texts
+    )
     with storage.replacing(out) as partial, partial.open("wb") as file:
         np.save(file, vectors)
     print(f"Saved {len(vectors):,} vectors of {vectors.shape[1]} values in {out}", file=sys.stderr)

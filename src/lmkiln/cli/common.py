@@ -3,6 +3,7 @@
 import json
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
@@ -26,6 +27,7 @@ ModelSettings = Annotated[
     dict[str, str] | None,
     Parameter(name="--model", help="An architecture setting, such as `--model.layers 6`."),
 ]
+Plugin = Annotated[Path | None, Parameter(help="A Python file of your own modules for the model. It is run.")]
 Embedder = Annotated[
     str | None,
     Parameter(help="A model for matching: the multilingual MiniLM by default, or none for no download."),

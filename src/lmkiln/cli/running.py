@@ -13,6 +13,7 @@ from lmkiln.cli.common import (
     Encoding,
     Json,
     ModelName,
+    Plugin,
     Precision,
     SheetColumns,
     Threads,
@@ -39,6 +40,7 @@ def generate(
     ignore_eos: bool = False,
     markers: bool = False,
     precision: Precision = None,
+    plugin: Plugin = None,
     device: Device = "auto",
     threads: Threads = None,
     as_json: Json = False,
@@ -76,7 +78,7 @@ def generate(
     """
     if prompt == "-":
         prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
-    stream = lmkiln.load(model, precision=precision, device=device, threads=threads).stream(
+    stream = lmkiln.load(model, precision=precision, plugin=plugin, device=device, threads=threads).stream(
         prompt,
         max_tokens=max_tokens,
         temperature=temperature,
@@ -110,6 +112,7 @@ def evaluate(
     columns: SheetColumns | None = None,
     encoding: Encoding = None,
     precision: Annotated[Precision, Parameter(help="f32 is the standard measure.")] = "f32",
+    plugin: Plugin = None,
     device: Device = "auto",
     threads: Threads = None,
     as_json: Json = False,
@@ -135,7 +138,7 @@ def evaluate(
     loaded = (
         None
         if faq and model == "none"
-        else lmkiln.load(model, precision=precision, device=device, threads=threads)
+        else lmkiln.load(model, precision=precision, plugin=plugin, device=device, threads=threads)
     )
     if loaded and not faq:
         scores = loaded.evaluate(data, column=column, encoding=encoding, **named)

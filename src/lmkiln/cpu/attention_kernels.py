@@ -5,9 +5,19 @@ in depth are paired: such products run at twice the speed of float32, and are as
 The functions for the two kinds of cache are told apart by the pointer `cached`, which is to int32 for pairs.
 """
 
-from lmkiln.cpu.instructions import BLOCK, CACHE, END, FIRST, POSITION, QUERY_TILE, ROW_FIELDS, Attention
+from lmkiln.cpu.instructions import (
+    BLOCK,
+    CACHE,
+    END,
+    FIRST,
+    POSITION,
+    QUERY_TILE,
+    ROW_FIELDS,
+    SHORT_TEXT,
+    Attention,
+)
 from lmkiln.jit.abi import F32, LANES, Real
-from lmkiln.jit.maths import LOWEST, clear, copy, dot, exp, nearest, prepare_head
+from lmkiln.jit.maths import LOWEST, clear, copy, dot, exp, nearest, prepare_head, share
 from lmkiln.jit.matmul import matmul
 from lmkiln.jit.vector import (
     absolute,
@@ -24,6 +34,7 @@ from lmkiln.jit.vector import (
     maximum,
     store,
     total,
+    transpose,
     view,
     where,
 )
@@ -178,12 +189,63 @@ def _attend(op: Attention, row: int, rows: int, kv_head: int, queries: F32, cach
 
 
 @kernel
+def _attend_short(op: Attention, row: int, count: int, keys: F32) -> None:
+    """A query to a lane, so that the softmax needs no sums across lanes, which would dwarf so few products."""
+    size, group = op.head_size, op.heads // op.kv_heads
+    queries, flipped = keys + SHORT_TEXT * size, keys + (SHORT_TEXT + LANES) * size
+    scores = flipped + LANES * size
+    for head in range(op.heads):
+        for token in range(count if head % group == 0 else 0):
+            _prepare(op, keys + token * size, row + token, op.heads + head // group, op.k_gain, 1.0)
+        values = op.qkv + (row * op.qkv_stride + (op.heads + op.kv_heads + head // group) * size)
+        for start in range(0, count, LANES):
+            rows = min(LANES, count - start)
+            for token in range(rows):
+                _prepare(
+                    op,
+                    queries + token * size,
+                    row + start + token,
+                    head,
+                    op.q_gain,
+                    inverse_root(op.true_head_size),
+                )
+            clear(queries + rows * size, (LANES - rows) * size)
+            for column in range(0, size, LANES):
+                transpose(flipped + column * LANES, LANES, queries + column, size)
+            matmul((scores, LANES), (keys, size, 1), (flipped, LANES), (count, LANES, size), False, None)
+            peaks, sums = floats(LOWEST), floats(0.0)
+            for at in range(0, count * LANES, LANES):
+                peaks = maximum(peaks, load(scores, at))
+            for at in range(0, count * LANES, LANES):
+                store(scores, at, exp(load(scores, at) - peaks))
+                sums += load(scores, at)
+            for at in range(0, count * LANES, LANES):
+                store(scores, at, load(scores, at) * (1.0 / sums))
+            out = op.out + ((row + start) * op.out_stride + head * size)
+            matmul(
+                (out, op.out_stride),
+                (scores, 1, LANES),
+                (values, op.qkv_stride),
+                (rows, size, count),
+                False,
+                None,
+            )
+
+
+@kernel
 def attention(op: Attention, part: int, parts: int, thread: int, cached: Real) -> None:
     all_rows, scratch = op.rows[0], op.scratch + thread * op.scratch_stride
     unit, stop = all_rows * op.kv_heads * part // parts, all_rows * op.kv_heads * (part + 1) // parts
     most = QUERY_TILE * op.kv_heads // op.heads
+    for row in share(all_rows * op.attends, part, parts):
+        fields = op.table + row * ROW_FIELDS
+        if fields[CACHE] == 0 and fields[POSITION] == 0:
+            _attend_short(op, row, fields[END], scratch)
     while unit < stop:
         kv_head, row = divmod(unit, all_rows)
+        if op.table[row * ROW_FIELDS + CACHE] == 0:
+            unit += 1
+            continue
         if op.stores:
             _store(op, row, kv_head, scratch, cached)
         rows, fields = 1, op.table + row * ROW_FIELDS

@@ -10,7 +10,7 @@ from typing import IO
 import numpy as np
 
 from lmkiln import storage
-from lmkiln.cpu.instructions import BLOCK, ROW_FIELDS
+from lmkiln.cpu.instructions import BLOCK, END, POSITION, ROW_FIELDS, SHORT_TEXT, TOKEN
 from lmkiln.cpu.packing import REALS, Packing
 from lmkiln.cpu.program import Program
 from lmkiln.cpu.team import get_team
@@ -99,7 +99,7 @@ class CpuExecutor:
     def run(self, chunks: Sequence[Chunk], hidden: bool = False) -> np.ndarray:
         if not (hidden or self.spec.causal):
             raise ValueError("A model that is not causal has no logits.")
-        program = self._program
+        program, causal = self._program, self.spec.causal
         wanted: list[int] = []  # the table's rows: those with outputs, then the rest
         rest: list[int] = []
         embedded, shared_slot = [], 0
@@ -107,7 +107,9 @@ class CpuExecutor:
             check_chunk(self.spec, chunk)
             inputs, cache, outputs = chunk
             count = len(inputs)
-            if cache is None:
+            if not causal and cache is None and outputs == count <= SHORT_TEXT:
+                start = address = first = 0
+            elif cache is None:
                 # A sequence gets the same sums wherever it lies, if they are cut at the same places.
                 first = round_up(shared_slot, LANES)
                 first = first if first % BLOCK + count <= BLOCK else round_up(first, BLOCK)
@@ -119,11 +121,15 @@ class CpuExecutor:
             if isinstance(inputs, np.ndarray):
                 embedded.append((inputs, len(wanted) // ROW_FIELDS, len(rest) // ROW_FIELDS, count - outputs))
                 inputs = [-1] * count
-            for index, token in enumerate(inputs):
-                end = first + start + (index + 1 if self.spec.causal else count)
-                (rest if index < count - outputs else wanted).extend(
-                    (token, start + index, address, first, end)
-                )
+            if count == 1:
+                fields = [inputs[0], start, address, first, first + start + 1]
+            else:
+                fields = [0, 0, address, first, first + start + count] * count
+                fields[TOKEN::ROW_FIELDS], fields[POSITION::ROW_FIELDS] = inputs, range(start, start + count)
+                if causal:
+                    fields[END::ROW_FIELDS] = range(first + start + 1, first + start + count + 1)
+            rest += fields[: (count - outputs) * ROW_FIELDS]
+            wanted += fields[(count - outputs) * ROW_FIELDS :]
         outputs, rows = len(wanted) // ROW_FIELDS, (len(wanted) + len(rest)) // ROW_FIELDS
         if rows > self.max_rows or (outputs > MAX_LOGIT_ROWS and not hidden):
             raise ValueError(f"{rows} tokens with {outputs} outputs are too many for one run.")

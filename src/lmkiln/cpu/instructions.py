@@ -24,6 +24,8 @@ QUERY_TILE = 24  # queries that share one pass over the cache
 
 # The columns of the table that describes a step's rows. A row sees the cache slots FIRST to END, and
 # stores its own key at FIRST + POSITION. A TOKEN below 0 means that its embedding is already in place.
+# A CACHE of 0 marks a short text of an encoder, whose rows stand together and attend without a cache.
+SHORT_TEXT = 64
 TOKEN, POSITION, CACHE, FIRST, END = range(5)
 ROW_FIELDS = 5
 
@@ -65,9 +67,10 @@ class Embed(NamedTuple):
 class Norm(NamedTuple):
     rows: I64
     source: F32
+    mix: Bytes  # an encoded Mix, or None
     stride: int
     width: int
-    gain: F32
+    gain: F32  # None for no norm
     shift: F32
     centered: int
     eps: float
@@ -79,6 +82,7 @@ class Linear(NamedTuple):
 
     rows: I64
     source: F32
+    mix: Bytes  # an encoded Mix, or None
     stride: int
     width: int
     gain: F32  # None for no norm
@@ -123,23 +127,20 @@ class Attention(NamedTuple):
 
 
 class Mix(NamedTuple):
-    """out = base_scale * base + mix_scale * (the sources, weighted by a softmax of probe . source)."""
+    """What a Norm or Linear can read in place of its source, which is then called the base:
 
-    rows: I64
+    base_scale * base + sum_scale * (the sources' sum) + mix_scale * (their mean under a softmax of probe . source)
+    """
+
     sources: I64  # addresses
-    count: int
-    stride: int
-    width: int
+    number: int
     probe: F32
     probe_stride: int  # 0 if all rows share one
     probe_scale: float
     eps: float  # above 0, each source is scored after an RMS norm
-    base: F32
     base_scale: float
+    sum_scale: float
     mix_scale: float
-    out: F32
-    scratch: F32
-    scratch_stride: int
 
 
-KINDS = (Embed, Norm, Linear, Attention, Mix)
+KINDS = (Embed, Norm, Linear, Attention)

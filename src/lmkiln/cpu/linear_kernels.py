@@ -3,9 +3,9 @@
 from numpy import float32
 
 from lmkiln.cpu.instructions import FLOAT_BITS, GROUP, INPUT_GROUP_BYTES, PANEL, Linear
-from lmkiln.cpu.row_kernels import normalise
+from lmkiln.cpu.row_kernels import prepared
 from lmkiln.cpu.tile_kernels import TILE_ROWS, quantised_tile
-from lmkiln.jit.abi import F32, IDENTITY, LANES, SWIGLU, Bytes, Real, Vector
+from lmkiln.jit.abi import F32, GELU, GELU_TANH, IDENTITY, LANES, SWIGLU, Bytes, Real, Vector
 from lmkiln.jit.emit import TARGET
 from lmkiln.jit.maths import activate, copy, nearest
 from lmkiln.jit.matmul import matmul
@@ -21,6 +21,7 @@ from lmkiln.jit.vector import (
     largest,
     load,
     maximum,
+    minimum,
     store,
     swap_lanes,
     total,
@@ -78,6 +79,18 @@ def _quantise(target: Bytes, row: F32, groups: int, rotated: F32) -> None:
 
 
 @inlined
+def _coarse_gelu(x: Vector) -> Vector:
+    """A fitted polynomial, within 7e-4 of both forms of GELU: well below what int8 rounds away next."""
+    near = minimum(4.0, maximum(-4.0, x))
+    square = near * near
+    series = fma(
+        fma(fma(square, 2.26001992e-08, -1.58943426e-06), square, 4.77757943e-05), square, -8.12301042e-4
+    )
+    series = fma(fma(fma(series, square, 8.76423068e-3), square, -0.064555569), square, 0.39787107)
+    return x * fma(series, near, 0.5)
+
+
+@inlined
 def _finish(op: Linear, tile: F32, first_row: int, rows: int, panel: int) -> None:
     left_bias, right_bias = floats(0.0), floats(0.0)
     if given(op.bias):
@@ -89,7 +102,9 @@ def _finish(op: Linear, tile: F32, first_row: int, rows: int, panel: int) -> Non
             store(op.out, at + panel * LANES, activate(SWIGLU, left)[0] * right)
             continue
         at += panel * PANEL
-        if op.activation != IDENTITY:
+        if op.bits != FLOAT_BITS and (op.activation == GELU or op.activation == GELU_TANH):  # noqa: SIM109
+            left, right = _coarse_gelu(left), _coarse_gelu(right)
+        elif op.activation != IDENTITY:
             left, right = activate(op.activation, left)[0], activate(op.activation, right)[0]
         if given(op.onto):
             left, right = left + load(op.onto, at), right + load(op.onto, at + LANES)
@@ -120,10 +135,7 @@ def linear(op: Linear, part: int, parts: int, thread: int, real: Real) -> None:
     groups = op.stride // GROUP
     input_bytes = groups * INPUT_GROUP_BYTES
     for row in range(rows):
-        source = op.source + (start + row) * op.stride
-        if given(op.gain):
-            normalise(op, start + row, normed)
-            source = normed
+        source = prepared(op, start + row, normed)
         if op.bits == FLOAT_BITS:
             copy(inputs + row * (op.stride + LANES), source, op.stride)
         else:

@@ -1,7 +1,7 @@
 """The CPU executor's layer loop: it runs once, and writes down the instructions for every later step."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,11 @@ from lmkiln.executor import MAX_LOGIT_ROWS
 from lmkiln.jit.abi import ACTIVATIONS, IDENTITY, LANES, SWIGLU, aligned_zeros, encode, round_up
 
 Buffer = np.ndarray  # (rows, padded width) float32
+
+
+class Source(NamedTuple):
+    rows: Buffer
+    mix: np.ndarray | None = None  # an encoded Mix, with `rows` as its base
 
 
 class Program:
@@ -26,7 +31,8 @@ class Program:
         # The number of rows; the number with outputs, which come first; then the table of rows.
         self.step = aligned_zeros(2 + max_rows * isa.ROW_FIELDS, np.int64)
         self._rows = self.step[0:]
-        self._instructions: list[Any] = []
+        self._instructions: list[Any] = []  # these two also keep alive every array that they point to
+        self._mixes: list[isa.Mix] = []
 
         self._qkv = self._buffer((spec.heads + 2 * spec.kv_heads) * self.head_size)
         self._mixed = self._buffer(spec.heads * self.head_size)
@@ -39,13 +45,15 @@ class Program:
         room = max(
             (max_rows + 8) * (widest + LANES), queries * (2 * self.head_size + spec.context + 3 * LANES)
         )
+        room = max(room, (isa.SHORT_TEXT + 2 * LANES) * (self.head_size + LANES))
         self._scratch = aligned_zeros((threads, round_up(room, 1024)))
 
         positions = weights.get("positions.weight")
         self._emit(
             isa.Embed, self.step[2:], weights["embed.weight"], positions, self.input, self.input.shape[1]
         )
-        x = self._gated(self.input) if spec.residual == "gated" else self._standard(self.input)
+        joins = {"standard": self._standard, "post_norm": self._standard, "gated": self._gated}
+        x = joins.get(spec.residual, self._over_depth)(self.input)
         body = self._instructions[:]
         self._norm("norm", x, self.hidden)
         self._linear("head", x, self.logits, norm="norm")
@@ -60,91 +68,133 @@ class Program:
             for apart in (False, True)
         }
 
-    def _standard(self, x: Buffer) -> Buffer:
+    def _standard(self, x: Buffer) -> Source:
         post_norm = self.spec.residual == "post_norm"
         for index in range(2 * self.spec.layers):
             if post_norm:
-                self._norm(self._norm_name(index), x, x)
-            self._sublayer(index, x, onto=x, out=x, normed=post_norm)
-        return x
+                self._norm(self._norm_name(index), Source(x), x)
+            self._sublayer(index, Source(x), onto=x, out=x, normed=post_norm)
+        return Source(x)
 
-    def _gated(self, x: Buffer) -> Buffer:
+    def _gated(self, x: Buffer) -> Source:
         spec = self.spec
         query, probe, moved, halfway = map(self._buffer, (spec.mixer_width, *[spec.width] * 3))
         outputs = [self._buffer(spec.width) for _ in range(min(spec.block_size, spec.layers))]
         for index in range(2 * spec.layers):
             onto, count, mixer = x, spec.earlier_layers(index), f"residual.mixers.{index}"
             if count > 1:
-                self._linear(f"{mixer}.query", x, query)
-                self._linear(f"{mixer}.key", query, probe)
+                self._linear(f"{mixer}.query", Source(x), query)
+                self._linear(f"{mixer}.key", Source(query), probe)
             if count:
                 gate = float(1 + np.tanh(self._weights[f"{mixer}.gate"][0] / 2)) / 2
-                self._mix(outputs[:count], probe, moved, base=x, scales=(1 - gate, gate))
+                scoring = (probe, probe.shape[1], spec.mixer_width**-0.5, 0.0)
+                self._norm(None, self._mix(x, outputs[:count], scoring, (1 - gate, 0, gate)), moved)
                 onto = moved
             out = outputs[count] if index % 2 else halfway
-            self._sublayer(index, x, onto, out)
+            self._sublayer(index, Source(x), onto, out)
             x = out
-        return x
+        return Source(x)
+
+    def _over_depth(self, embedded: Buffer) -> Source:
+        """Each sublayer mixes its own input, which costs the threads no meeting."""
+        spec, delta = self.spec, self.spec.residual == "delta"
+        sources = [] if delta else [embedded]
+
+        def mixed(index: int) -> Source:
+            mixer, probe = f"residual.mixers.{index}", self._zeros
+            if spec.depth_sources(index) > 1:
+                probe = self._weights[f"{mixer}.probe"] * self._weights[f"{mixer}.weight"]
+            # Delta's running sum is the embedding plus all of its sources.
+            scales = (delta, delta, spec.depth_sources(index) > 0)
+            return (
+                self._mix(embedded, sources, (probe, 0, 1.0, spec.norm_eps), scales)
+                if index
+                else Source(embedded)
+            )
+
+        for index in range(2 * spec.layers):
+            x, starts_block = mixed(index), index % spec.block_sublayers == 0
+            sources += [self._buffer(spec.width)] if starts_block else []
+            self._sublayer(index, x, None if starts_block else sources[-1], sources[-1])
+        return mixed(2 * spec.layers)
+
+    def _mix(
+        self, base: Buffer, sources: Sequence[Buffer], scoring: tuple[Any, ...], scales: tuple[float, ...]
+    ) -> Source:
+        mix = isa.Mix(
+            np.array([source.ctypes.data for source in sources], np.int64), len(sources), *scoring, *scales
+        )
+        self._mixes.append(mix)
+        return Source(base, np.frombuffer(encode(mix), np.uint8))
 
     def _sublayer(
-        self, index: int, x: Buffer, onto: Buffer | None, out: Buffer, normed: bool = False
+        self, index: int, x: Source, onto: Buffer | None, out: Buffer, normed: bool = False
     ) -> None:
         spec, layer = self.spec, f"layers.{index // 2}"
         norm = None if normed else self._norm_name(index)
         if index % 2:
             self._linear(f"{layer}.mlp.up", x, self._inner, norm, activation=ACTIVATIONS[spec.mlp])
-            self._linear(f"{layer}.mlp.down", self._inner, out, onto=onto)
+            self._linear(f"{layer}.mlp.down", Source(self._inner), out, onto=onto)
             return
         self._linear(f"{layer}.attention.qkv", x, self._qkv, norm)
-        gains = (self._weights.get(f"{layer}.attention.{part}_norm.weight") for part in "qk")
-        fields = (
-            *(
-                self.step[2:],
-                self._qkv,
-                self._qkv.shape[1],
-                spec.heads,
-                spec.kv_heads,
-                self.head_size,
-                spec.head_size,
-            ),
-            *(*gains, spec.norm_eps, self._weights.get("rotary")),
-            *(
-                isa.head_block_size(self.head_size),
-                index // 2 * self.layer_stride,
-                spec.layers * self.layer_stride,
-                self._mixed,
-                self._mixed.shape[1],
-            ),
-            *(self._scratch, self._scratch.shape[1]),
+        store = isa.Attention(
+            self._rows,
+            stores=1,
+            attends=0,
+            table=self.step[2:],
+            qkv=self._qkv,
+            qkv_stride=self._qkv.shape[1],
+            heads=spec.heads,
+            kv_heads=spec.kv_heads,
+            head_size=self.head_size,
+            true_head_size=spec.head_size,
+            q_gain=self._weights.get(f"{layer}.attention.q_norm.weight"),
+            k_gain=self._weights.get(f"{layer}.attention.k_norm.weight"),
+            eps=spec.norm_eps,
+            rotary=self._weights.get("rotary"),
+            head_stride=isa.head_block_size(self.head_size),
+            layer_offset=index // 2 * self.layer_stride,
+            block_stride=spec.layers * self.layer_stride,
+            out=self._mixed,
+            out_stride=self._mixed.shape[1],
+            scratch=self._scratch,
+            scratch_stride=self._scratch.shape[1],
         )
-        self._emit(isa.Attention, 1, 0, *fields)
         if index // 2 == spec.layers - 1:
             self._rows = self.step[1:]  # with the last keys stored, only the rows with outputs still matter
-        self._emit(isa.Attention, 0, 1, *fields)
-        self._linear(f"{layer}.attention.out", self._mixed, out, onto=onto)
+        self._instructions += [store, store._replace(rows=self._rows, stores=0, attends=1)]
+        self._linear(f"{layer}.attention.out", Source(self._mixed), out, onto=onto)
 
     @staticmethod
     def _norm_name(index: int) -> str:
         return f"layers.{index // 2}.{'mlp' if index % 2 else 'attention'}_norm"
 
-    def _norm_fields(self, name: str | None, x: Buffer) -> tuple[Any, ...]:
+    def _norm_fields(self, name: str | None, x: Source) -> tuple[Any, ...]:
         gain, shift = self._weights.get(f"{name}.weight"), self._weights.get(f"{name}.bias", self._zeros)
-        return x, x.shape[1], self.spec.width, gain, shift, self.spec.norm == "layer", self.spec.norm_eps
+        return (
+            *x,
+            x.rows.shape[1],
+            self.spec.width,
+            gain,
+            shift,
+            self.spec.norm == "layer",
+            self.spec.norm_eps,
+        )
 
-    def _norm(self, name: str, x: Buffer, out: Buffer) -> None:
+    def _norm(self, name: str | None, x: Source, out: Buffer) -> None:
         self._emit(isa.Norm, *self._norm_fields(name, x), out)
 
     def _linear(
         self,
         name: str,
-        x: Buffer,
+        x: Source,
         out: Buffer,
         norm: str | None = None,
         onto: Buffer | None = None,
         activation: int = IDENTITY,
     ) -> None:
         panels, entry = self._weights[f"{name}.weight"], self._packing.entries[f"{name}.weight"]
-        assert entry.columns is not None and len(entry.columns) == x.shape[1]
+        assert entry.columns is not None and len(entry.columns) == x.rows.shape[1]
         assert len(entry.rows) <= out.shape[1] * (2 if activation == SWIGLU else 1)
         self._emit(
             isa.Linear,
@@ -153,31 +203,10 @@ class Program:
             *(activation, onto, out, out.shape[1], self._scratch, self._scratch.shape[1]),
         )
 
-    def _mix(
-        self,
-        sources: Sequence[Buffer],
-        probe: np.ndarray,
-        out: Buffer,
-        base: Buffer | None,
-        scales: tuple[float, float],
-    ) -> None:
-        addresses, stride = np.array([source.ctypes.data for source in sources], np.int64), out.shape[1]
-        scoring = (
-            (probe, stride, self.spec.mixer_width**-0.5, 0.0)
-            if probe.ndim == 2
-            else (probe, 0, 1.0, self.spec.norm_eps)
-        )
-        self._emit(
-            isa.Mix,
-            *(addresses, len(sources), stride, self.spec.width, *scoring),
-            *(base, *scales, out, self._scratch, self._scratch.shape[1]),
-        )
-
     def _buffer(self, width: int) -> Buffer:
         return aligned_zeros((self._max_rows, round_up(width, isa.GROUP)))
 
     def _emit(self, kind: Any, *fields: Any) -> None:
-        """The list also keeps alive every array that an instruction points to."""
         self._instructions.append(kind(self._rows, *fields))
 
 

@@ -2,8 +2,10 @@
 
 from lmkiln.cpu.instructions import POSITION, ROW_FIELDS, TOKEN, Embed, Linear, Mix, Norm
 from lmkiln.jit.abi import F32, LANES
-from lmkiln.jit.maths import LOWEST, dot, exp, row_statistics, share
-from lmkiln.jit.vector import floats, fma, given, inlined, inverse_root, kernel, largest, load, store, view
+from lmkiln.jit.maths import mix_sources, row_statistics, share
+from lmkiln.jit.vector import decoder, fma, given, inlined, kernel, load, store, view
+
+_as_mix = decoder(Mix)
 
 
 @kernel
@@ -18,39 +20,35 @@ def embed(op: Embed, part: int, parts: int) -> None:
             store(out, index, value)
 
 
+@kernel
+def _mixed(op: Mix, base: F32, row: int, widths: tuple[int, int], out: F32) -> None:
+    at, probe = row * widths[0], op.probe + row * op.probe_stride
+    mass = mix_sources(out, (op.sources, op.number, at), probe, widths, op.probe_scale, op.eps)[1]
+    for index in range(0, widths[0], LANES):
+        value = fma(load(base, index), op.base_scale, load(out, index) * (op.mix_scale / mass))
+        for number in range(op.number if op.sum_scale else 0):
+            value = fma(load(view(op.sources[number], "f32"), at + index), op.sum_scale, value)
+        store(out, index, value)
+
+
 @inlined
-def normalise(op: Norm | Linear, row: int, out: F32) -> None:
+def prepared(op: Norm | Linear, row: int, out: F32) -> F32:
+    """A row of the source after any mix and norm. If there is one, it is in `out`."""
     source = op.source + row * op.stride
+    if given(op.mix):
+        _mixed(_as_mix(op.mix), source, row, (op.stride, op.width), out)
+        source = out
+    if not given(op.gain):
+        return source
     mean, scale = row_statistics(source, op.width, op.centered, op.eps)
     for index in range(0, op.stride, LANES):
         store(
             out, index, fma((load(source, index) - mean) * scale, load(op.gain, index), load(op.shift, index))
         )
+    return out
 
 
 @kernel
 def norm(op: Norm, part: int, parts: int) -> None:
     for row in share(op.rows[0], part, parts):
-        normalise(op, row, op.out + row * op.stride)
-
-
-@kernel
-def mix(op: Mix, part: int, parts: int, thread: int) -> None:
-    weights = op.scratch + thread * op.scratch_stride
-    for row in share(op.rows[0], part, parts):
-        at, peak, mass = row * op.stride, LOWEST, 0.0
-        for number in range(op.count):
-            source = view(op.sources[number], "f32") + at
-            weights[number] = op.probe_scale * dot(op.probe + row * op.probe_stride, source, op.stride)
-            if op.eps:
-                weights[number] *= inverse_root(dot(source, source, op.stride) / op.width + op.eps)
-            peak = max(peak, weights[number])
-        for number in range(op.count):
-            weights[number] = largest(exp(floats(weights[number] - peak)))
-            mass += weights[number]
-        for index in range(at, at + op.stride, LANES):
-            value = floats(0.0)
-            for number in range(op.count):
-                value = fma(load(view(op.sources[number], "f32"), index), weights[number], value)
-            value *= op.mix_scale / mass
-            store(op.out, index, fma(load(op.base, index), op.base_scale, value) if given(op.base) else value)
+        prepared(op, row, op.out + row * op.stride)

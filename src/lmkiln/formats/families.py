@@ -141,7 +141,7 @@ def scale_rotary(spec: Spec, scaling: Config, source: object) -> Spec:
 
 def stock_family(spec: Spec) -> str:
     """The stock decoder that can express `spec`, once its missing biases are written as zeros."""
-    needs: dict[str, tuple[Any, ...]] = {"residual": ("standard",), "causal": (True,)}
+    needs: dict[str, tuple[Any, ...]] = {"plugins": ((),), "residual": ("standard",), "causal": (True,)}
     needs["output_vocab_size"] = (spec.vocab_size,)
     if spec.positions == "learned":
         family = "gpt2"

@@ -1,6 +1,6 @@
 """Vector functions that the inference and training kernels share, accurate to float32."""
 
-from lmkiln.jit.abi import F32, GELU, GELU_TANH, LANES, RELU2, Real, Vector
+from lmkiln.jit.abi import F32, I64, GELU, GELU_TANH, LANES, RELU2, Real, Vector
 from lmkiln.jit.vector import (
     absolute,
     bits_of,
@@ -12,11 +12,13 @@ from lmkiln.jit.vector import (
     inlined,
     inverse_root,
     kernel,
+    largest,
     load,
     maximum,
     minimum,
     store,
     total,
+    view,
     where,
 )
 
@@ -117,6 +119,39 @@ def prepare_head(
         store(target, index, value * load(gain, index) if given(gain) else value)
     if given(rotary):
         turn(target, rotary, size, 1.0)
+
+
+@inlined
+def source_score(source: F32, probe: F32, widths: tuple[int, int], eps: float) -> tuple[float, float]:
+    """probe . source, after an RMS norm if `eps` is above 0; and that norm's factor. `widths` is with and without padding."""
+    products, squares = floats(0.0), floats(0.0)
+    for index in range(0, widths[0], LANES):
+        value = load(source, index)
+        products, squares = fma(value, load(probe, index), products), fma(value, value, squares)
+    factor = inverse_root(total(squares) / widths[1] + eps) if eps else 1.0
+    return total(products) * factor, factor
+
+
+@kernel
+def mix_sources(
+    out: F32, sources: tuple[I64, int, int], probe: F32, widths: tuple[int, int], scale: float, eps: float
+) -> tuple[float, float]:
+    """Sum the sources, each weighted by exp(scale * its score - peak). Return the peak and the weights' sum.
+
+    `sources` is their addresses, their number, and where the row starts in each.
+    """
+    addresses, count, at = sources
+    peak, mass = LOWEST, 0.0
+    for number in range(count):
+        source = view(addresses[number], "f32") + at
+        score = scale * source_score(source, probe, widths, eps)[0]
+        lesser = largest(exp(floats(-abs(score - peak))))
+        old, new = (lesser, 1.0) if score > peak else (1.0, lesser)
+        peak, mass = max(peak, score), mass * old + new
+        for index in range(0, widths[0], LANES):
+            value = load(source, index) * new
+            store(out, index, fma(load(out, index), old, value) if number else value)
+    return peak, mass
 
 
 @inlined

@@ -155,14 +155,14 @@ def decoder(arguments: Any, real: str = "f32") -> Callable[[Any], Any]:
     result = types.NamedTuple(members, arguments)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        start = builder.inttoptr(values[0], ADDRESS)
+        start = values[0] if values[0].type == ADDRESS else builder.inttoptr(values[0], ADDRESS)
         slots = [
             emit.read(builder, emit.offset(builder, start, 8 * index), context.get_value_type(member))
             for index, member in enumerate(members)
         ]
         return context.make_tuple(builder, result, slots)
 
-    return intrinsic(lambda typing, address: (result(types.int64), generate))
+    return intrinsic(lambda typing, address: (result(address), generate))
 
 
 # Memory

@@ -11,6 +11,24 @@ from lmkiln.nn.devices import DTYPES, autocast
 from lmkiln.nn.transformer import Transformer
 
 
+class Inputs:
+    """In place of a cache, for a model with a plug-in: its parts may look back in ways that no cache holds."""
+
+    def __init__(self, capacity: int) -> None:
+        self.length, self.capacity = 0, capacity
+        self.embeddings: torch.Tensor | None = None
+
+    def copy_from(self, other: "Inputs", length: int) -> None:
+        self.embeddings, self.length = other.embeddings, length
+
+    def extend(self, new: torch.Tensor) -> torch.Tensor:
+        self.embeddings = (
+            new if self.embeddings is None else torch.cat([self.embeddings[:, : self.length], new], dim=1)
+        )
+        self.length = self.embeddings.shape[1]
+        return self.embeddings
+
+
 class TorchExecutor:
     def __init__(self, model: Transformer, precision: str = "f32") -> None:
         self.spec = spec = model.spec
@@ -18,7 +36,9 @@ class TorchExecutor:
         self.max_rows = 512 if spec.causal else max(512, spec.context)
         self.cache_bytes_per_token = 2 * spec.layers * spec.qkv_widths[1] * DTYPES[precision].itemsize
 
-    def new_cache(self, capacity: int) -> Cache:
+    def new_cache(self, capacity: int) -> Cache | Inputs:
+        if self.spec.plugins:
+            return Inputs(capacity)
         return Cache(self.spec, 1, capacity, self._device, DTYPES[self._precision])
 
     @torch.no_grad()
@@ -36,9 +56,9 @@ class TorchExecutor:
         return outputs.float().cpu().numpy()
 
     def _read(self, chunk: Chunk) -> torch.Tensor:
-        assert chunk.cache is None or isinstance(chunk.cache, Cache)
-        inputs = torch.tensor(chunk.inputs, device=self._device)[None]
+        inputs, cache = torch.tensor(chunk.inputs, device=self._device)[None], chunk.cache
         embeddings = inputs.float() if inputs.ndim == 3 else self.model.embed(inputs)
-        return self.model.hidden(embeddings=embeddings, cache=chunk.cache)[
-            0, len(chunk.inputs) - chunk.outputs :
-        ]
+        if isinstance(cache, Inputs):
+            embeddings, cache = cache.extend(embeddings), None
+        assert cache is None or isinstance(cache, Cache)
+        return self.model.hidden(embeddings=embeddings, cache=cache)[0, embeddings.shape[1] - chunk.outputs :]

@@ -1,6 +1,6 @@
 """The parts of a layer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from lmkiln.nn import ops
 from lmkiln.nn.context import Context
 from lmkiln.spec import Spec
+
+Parts = Mapping[str, Callable[..., nn.Module]]  # classes for "attention", "mlp", "norm" and "residual"
 
 
 class Gain(nn.Module):
@@ -62,10 +64,10 @@ class MLP(nn.Module):
 class Layer(nn.Module):
     """The weights of two sublayers. The residual decides how they are joined."""
 
-    def __init__(self, spec: Spec, index: int) -> None:
+    def __init__(self, spec: Spec, index: int, parts: Parts) -> None:
         super().__init__()
-        self.attention_norm, self.attention = Norm(spec), Attention(spec, index)
-        self.mlp_norm, self.mlp = Norm(spec), MLP(spec)
+        self.attention_norm, self.attention = parts["norm"](spec), parts["attention"](spec, index)
+        self.mlp_norm, self.mlp = parts["norm"](spec), parts["mlp"](spec)
 
 
 @dataclass

@@ -3,7 +3,7 @@
 This is the definition. For training on a CPU, `using` swaps in a subclass with fused kernels.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -39,6 +39,27 @@ class Ops:
         """`update` after dropout, added to `stream` if there is one."""
         update = F.dropout(update, dropout) if dropout else update
         return update if stream is None else stream + update
+
+    def depth_weights(self, sources: Sequence[Tensor], probe: Tensor, eps: float) -> Tensor:
+        """(batch, time, sources): a softmax of probe . source, each source RMS-normed if `eps` is above 0."""
+        scores = [
+            ((F.rms_norm(each, each.shape[-1:], eps=eps) if eps else each) * probe).sum(-1)
+            for each in sources
+        ]
+        return torch.stack(scores, dim=-1).softmax(-1)
+
+    def mix(
+        self,
+        sources: Sequence[Tensor],
+        probe: Tensor,
+        eps: float,
+        base: Tensor | None = None,
+        gate: Tensor | None = None,
+    ) -> Tensor:
+        """The sources' mean under `depth_weights`: added to `base`, or with a `gate` that far from `base` towards it."""
+        weights = self.depth_weights(sources, probe, eps)
+        mixed = (torch.stack(list(sources), dim=-1) * weights[..., None, :]).sum(-1)
+        return mixed if base is None else base + (mixed if gate is None else gate * (mixed - base))
 
     def attend(
         self,

@@ -1,12 +1,14 @@
 """Ways to join sublayers. Each takes the embeddings (batch, time, width) and returns the final norm's input."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
+from lmkiln.nn import ops
 from lmkiln.nn.context import Trace
-from lmkiln.nn.layers import Sublayer
+from lmkiln.nn.layers import Gain, Sublayer
 from lmkiln.spec import Spec
 
 
@@ -35,17 +37,12 @@ class Mixer(nn.Module):
             self.query = nn.Linear(spec.width, spec.mixer_width, bias=False)
             self.key = nn.Linear(spec.width, spec.mixer_width, bias=False)
 
-    def forward(self, x: Tensor, sources: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """The moved stream, and the weights (batch, time, sources)."""
-        if len(sources) == 1:
-            mix, weights = sources[0], torch.ones_like(x[..., :1])
-        else:
-            # (Wq x) . (Wk s) = (Wk' Wq x) . s: one product serves every source.
-            probe = self.query(x) @ self.key.weight * self.key.out_features**-0.5
-            stacked = torch.stack(list(sources), dim=-2)
-            weights = (stacked * probe[..., None, :]).sum(-1).softmax(-1)
-            mix = (stacked * weights[..., None]).sum(-2)
-        return x + self.gate.sigmoid() * (mix - x), weights
+    def probe(self, x: Tensor) -> Tensor:
+        """(Wq x) . (Wk s) = (Wk' Wq x) . s, so one product serves every source s."""
+        if not hasattr(self, "query"):
+            return x.new_zeros(x.shape[-1])
+        probe: Tensor = self.query(x) * self.key.out_features**-0.5 @ self.key.weight
+        return probe
 
 
 class Gated(nn.Module):
@@ -63,15 +60,62 @@ class Gated(nn.Module):
         for index, (sublayer, count) in enumerate(zip(sublayers, self.sources, strict=True)):
             stream = x
             if count:
-                mixer = self.mixers[str(index)]
-                stream, weights = mixer(x, outputs[-count:])
+                mixer = cast(Mixer, self.mixers[str(index)])
+                probe, gate = mixer.probe(x), mixer.gate.sigmoid()
+                stream = ops.current().mix(outputs[-count:], probe, 0.0, x, gate)
                 if trace is not None:
-                    trace.depth_weights[index] = weights
-                    trace.gates[index] = mixer.get_parameter("gate").sigmoid()
+                    trace.depth_weights[index] = ops.PLAIN.depth_weights(outputs[-count:], probe, 0.0)
+                    trace.gates[index] = gate
             x = sublayer(x, onto=stream)
             if index % 2:
                 outputs.append(x)
         return x
 
 
-RESIDUALS = {"standard": Standard, "post_norm": Standard, "gated": Gated}
+class Probe(Gain):
+    """A sublayer's query over depth, with the gain of its norm."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width)
+        self.probe = nn.Parameter(torch.zeros(width))
+
+
+class OverDepth(nn.Module):
+    """Attention Residuals (Kimi team, arXiv 2603.15031): a sublayer reads a softmax mix of earlier outputs.
+
+    "full" mixes the embedding and every output; "block" first sums the outputs of each `block_size` sublayers;
+    "delta" keeps the running sum, and adds the mix of the outputs to it for a sublayer's input.
+    """
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self.spec = spec
+        places = (index for index in range(2 * spec.layers + 1) if spec.depth_sources(index) > 1)
+        self.mixers = nn.ModuleDict({str(index): Probe(spec.width) for index in places})
+
+    def _mix(self, index: int, sources: Sequence[Tensor], base: Tensor | None, trace: Trace | None) -> Tensor:
+        if len(sources) == 1:
+            return sources[0] if base is None else base + sources[0]
+        mixer = cast(Probe, self.mixers[str(index)])
+        probe = mixer.probe * mixer.weight
+        if trace is not None:
+            trace.depth_weights[index] = ops.PLAIN.depth_weights(sources, probe, self.spec.norm_eps)
+        return ops.current().mix(sources, probe, self.spec.norm_eps, base)
+
+    def forward(self, x: Tensor, sublayers: Sequence[Sublayer], trace: Trace | None) -> Tensor:
+        if self.spec.residual == "delta":
+            outputs: list[Tensor] = []
+            for index, sublayer in enumerate(sublayers):
+                outputs.append(sublayer(self._mix(index, outputs, x, trace) if outputs else x))
+                x = x + outputs[-1]
+            return x
+        sources = [x]
+        for index, sublayer in enumerate(sublayers):
+            x = self._mix(index, sources, None, trace)
+            sources.append(sublayer(x, onto=sources.pop() if index % self.spec.block_sublayers else None))
+        return self._mix(len(sublayers), sources, None, trace)
+
+
+RESIDUALS = {"standard": Standard, "post_norm": Standard, "gated": Gated} | dict.fromkeys(
+    ("full", "block", "delta"), OverDepth
+)

@@ -12,19 +12,34 @@ from torch import Tensor, nn
 from lmkiln.errors import UserError
 from lmkiln.nn import ops
 from lmkiln.nn.context import Context, KeyValueStore, Trace
-from lmkiln.nn.layers import Layer, Norm, Sublayer
+from lmkiln.nn.layers import MLP, Attention, Layer, Norm, Parts, Sublayer
 from lmkiln.nn.loss import head_loss
 from lmkiln.nn.residuals import RESIDUALS
 from lmkiln.spec import IGNORED, Spec
 
 
 class Transformer(nn.Module):
-    """Its parameters are exactly `spec.tensors()`. `seed` fixes their first values."""
+    """Its parameters are exactly `spec.tensors()`. `seed` fixes their first values.
+
+    `plugin` has the classes for the parts that `spec.plugins` names.
+    """
 
     rotary: Tensor | None
 
-    def __init__(self, spec: Spec, seed: int | None = None) -> None:
+    def __init__(self, spec: Spec, seed: int | None = None, plugin: Parts | None = None) -> None:
         super().__init__()
+        if set(plugin or ()) != set(spec.plugins):
+            raise UserError(
+                f"This model's own parts are: {', '.join(spec.plugins) or 'none'}. Loading never runs code by itself, "
+                "so name the file that defines exactly those with --plugin FILE."
+            )
+        parts: Parts = {
+            "attention": Attention,
+            "mlp": MLP,
+            "norm": Norm,
+            "residual": RESIDUALS[spec.residual],
+            **(plugin or {}),
+        }
         self.spec = spec
         self.recompute = False  # activation checkpointing
         self.embed = nn.Embedding.from_pretrained(torch.empty(spec.vocab_size, spec.width), freeze=False)
@@ -34,26 +49,32 @@ class Transformer(nn.Module):
         else:
             table = torch.from_numpy(spec.rotary_table())
         self.register_buffer("rotary", table, persistent=False)
-        self.layers = nn.ModuleList(Layer(spec, index) for index in range(spec.layers))
-        self.residual = RESIDUALS[spec.residual](spec)
-        self.norm = Norm(spec)
+        self.layers = nn.ModuleList(Layer(spec, index, parts) for index in range(spec.layers))
+        self.residual = parts["residual"](spec)
+        self.norm = parts["norm"](spec)
         if not spec.tied:
             self.head = nn.Linear(spec.width, spec.output_vocab_size, bias=False)
         if not self.embed.weight.is_meta:
             self._initialize(int(torch.randint(1 << 31, ())) if seed is None else seed)
 
     @classmethod
-    def from_weights(cls, spec: Spec, weights: Mapping[str, np.ndarray]) -> Self:
-        with torch.device("meta"):
-            model = cls(spec)
-        model.load_state_dict({name: torch.tensor(weights[name]) for name in spec.tensors()}, assign=True)
+    def from_weights(cls, spec: Spec, weights: Mapping[str, np.ndarray], plugin: Parts | None = None) -> Self:
+        with torch.device("cpu" if plugin else "meta"):  # a plug-in may compute buffers that are not saved
+            model = cls(spec, 0, plugin)
+        if {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()} != spec.tensors():
+            raise UserError("The plug-in's tensors are not the ones that this model was trained with.")
+        model.load_state_dict(
+            {name: torch.tensor(weights[name]) for name in spec.tensors()}, assign=not plugin
+        )
         return model
 
     @torch.no_grad()
     def _initialize(self, seed: int) -> None:
         """Each matrix has a generator of its own, so two architectures agree on those that they share."""
-        for name, shape in self.spec.tensors().items():
-            weight = self.get_parameter(name)
+        usual = self.spec.model_copy(update={"plugins": ()}).tensors()
+        for name, weight in self.named_parameters():
+            if (shape := tuple(weight.shape)) != usual.get(name):
+                continue  # a plug-in's own
             if len(shape) == 2:
                 generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
                 weight.copy_(torch.randn(shape, generator=generator, device="cpu") * 0.02)

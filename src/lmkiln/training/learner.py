@@ -114,7 +114,7 @@ class Learner:
     def find_gradients(self, batch: Batch, step: int) -> Tensor:
         """Return this process's part of the batch's mean loss."""
         seed, count = xxhash.xxh3_64_intdigest(str(step).encode(), self.settings.seed), max(1, batch.count)
-        if self.objective.model.spec.dropout:
+        if self.objective.model.spec.dropout or self.objective.model.spec.plugins:
             torch.manual_seed(seed ^ self.ranks.rank)
         weight = self._loss_scale * (self.ranks.count / count)  # DDP takes the mean over processes
 

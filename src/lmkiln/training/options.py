@@ -33,6 +33,7 @@ class Options:
     model: dict[str, Any] = field(default_factory=dict)
     train: dict[str, Any] = field(default_factory=dict)
     base: str | os.PathLike[str] | None = None
+    plugin: str | os.PathLike[str] | None = None
     lora: int | None = None
     task: str | None = None
     tokenizer: str | os.PathLike[str] | None = None
@@ -113,7 +114,7 @@ class Options:
             }
         # Of a path only the name is kept: a model's folder is often shared.
         return {
-            name: Path(value).name if name in ("tokenizer", "base") else str(value).lower()
+            name: Path(value).name if name in ("tokenizer", "base", "plugin") else str(value).lower()
             for name, value in flat.items()
             if value is not None
         }

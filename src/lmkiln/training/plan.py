@@ -1,6 +1,6 @@
 """The one rule that picks a run's size and settings from the data, the device and the budget."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import ceil, gcd, log2
 from typing import Any, NamedTuple
@@ -37,6 +37,7 @@ class Brief:
     model: Mapping[str, Any]
     train: Mapping[str, Any]
     size: str | None = None
+    ladder: Sequence[tuple[int, int]] = _LADDER
 
     def fixing(self, **train: Any) -> "Brief":
         """With these training settings, unless the user gave others."""
@@ -91,7 +92,7 @@ def choose_spec(
     Without `vocab_size`, one is chosen, for a text that uses this many `letters` beyond ASCII.
     """
     chosen = None
-    for layers, width in _LADDER:
+    for layers, width in brief.ladder:
         shape = {"layers": layers, "width": width} | defaults | get_size(brief.size)
         spec = _spec_at(brief, shape, data_bytes, vocab_size, letters)
         size = body_size(spec)

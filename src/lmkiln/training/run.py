@@ -20,6 +20,7 @@ from lmkiln.hardware import resolve_threads
 from lmkiln.model import Model
 from lmkiln.nn.devices import DTYPES, fast_precision, resolve_device
 from lmkiln.nn.fused.ops import FusedOps
+from lmkiln.nn.plugins import load_plugin, with_plugin
 from lmkiln.runtime import Runtime
 from lmkiln.tokenizer import Tokenizer
 from lmkiln.training import machine, report, resuming
@@ -65,6 +66,7 @@ def train(
         task = open_task(options, started, folder)
         start_compiling(device, precision)
         base = open_checkpoint(options.base) if options.base else None
+        plugin = load_plugin(options.plugin)
 
         def decide() -> tuple[Manifest, str, resuming.Saved | None]:
             if manifest := resuming.saved_manifest(folder, options, task.fingerprint):
@@ -83,6 +85,12 @@ def train(
                 base.tokenizer if base else open_tokenizer(options.tokenizer) if options.tokenizer else None
             )
             plan = task.plan(brief, Start(base, given, options.lora))
+            if plugin and not base:
+                plan = plan._replace(
+                    manifest=plan.manifest.model_copy(
+                        update={"model": with_plugin(plan.manifest.model, plugin)}
+                    )
+                )
             return _with_record(plan, options, task, brief), plan.tokenizer.to_json(), None
 
         manifest, vocabulary, saved = ranks.from_leader(decide)
@@ -102,7 +110,9 @@ def train(
             _memory_advice(),
             report.tensorboard(folder.path, settings.tensorboard and ranks.leads) as on_record,
         ):
-            learner = Learner(make_objective(record, plan, material, base), settings, device, threads, ranks)
+            learner = Learner(
+                make_objective(record, plan, material, base, plugin), settings, device, threads, ranks
+            )
             report.announce(record, plan, material, learner, threads)
             state = resuming.restore(learner, saved)
             if ranks.leads and saved is None:
@@ -132,7 +142,9 @@ def train(
         draw_losses(state.metrics, folder.path / PICTURE)
         finished = record.model_copy(update={"result": result})
         folder.finish(manifest.model_copy(update={"training": finished.model_dump(mode="json")}))
-    return Outcome(result, _sample(folder, material, threads) if with_sample and task.name != "embed" else "")
+    return Outcome(
+        result, _sample(options, material, threads) if with_sample and task.name != "embed" else ""
+    )
 
 
 def start_compiling(device: torch.device, precision: str) -> None:
@@ -181,10 +193,10 @@ def monitored(validation: Batch | None, trained_tokens: int, checks: int) -> Bat
     return validation if stride == 1 else validation.rows(slice(None, None, stride))
 
 
-def _sample(folder: RunFolder, material: Material, threads: int) -> str:
+def _sample(options: Options, material: Material, threads: int) -> str:
     """Through torch, which is loaded already: the CPU engine may still have to be compiled."""
-    saved = checkpoint.read_folder(folder.path)
-    model = Model(saved, Runtime("torch", "cpu", "f32", threads))
+    saved = checkpoint.read_folder(options.out)
+    model = Model(saved, Runtime.choose(saved.spec, "f32", "cpu", threads, "torch", options.plugin))
     count = 80 if model.num_parameters() < 2e7 else 32
     if material.question:
         return (

@@ -66,7 +66,11 @@ def parse_time(value: str | float) -> float:
 
 def normalise_keys(settings: Mapping[str, Any] | None, section: str) -> dict[str, Any]:
     """Refuse a misspelt name at once, before any work is done."""
-    known = [*Spec.model_fields, "bias"] if section == "model" else list(TrainSettings.model_fields)
+    known = (
+        [*(name for name in Spec.model_fields if "plugin" not in name), "bias"]
+        if section == "model"
+        else list(TrainSettings.model_fields)
+    )
     given = {name.replace("-", "_"): value for name, value in (settings or {}).items()}
     for name in given.keys() - known:
         raise unknown(f"{section} setting", name, known)

@@ -8,16 +8,18 @@ from lmkiln.checkpoint import Checkpoint
 from lmkiln.data.batches import Batch
 from lmkiln.nn import Transformer
 from lmkiln.nn.devices import DTYPES
+from lmkiln.nn.layers import Parts
 from lmkiln.nn.lora import add_adapters
 from lmkiln.spec import IGNORED, Spec
 from lmkiln.training.job import Material, Plan, Record
 from lmkiln.training.objective import Likeness, Objective
 
 
-def new_model(spec: Spec, seed: int) -> Transformer:
+def new_model(spec: Spec, seed: int, plugin: Parts | None = None) -> Transformer:
     """Each sublayer, and the head, starts by adding nothing. That lets the rates be high from the first steps."""
     with torch.random.fork_rng([]):
-        model = Transformer(spec, seed)
+        torch.manual_seed(seed)
+        model = Transformer(spec, seed, plugin)
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if name.endswith((".attention.out.weight", ".mlp.down.weight")) or name == "head.weight":
@@ -25,9 +27,15 @@ def new_model(spec: Spec, seed: int) -> Transformer:
     return model
 
 
-def make_objective(record: Record, plan: Plan, material: Material, base: Checkpoint | None) -> Objective:
+def make_objective(
+    record: Record, plan: Plan, material: Material, base: Checkpoint | None, plugin: Parts | None
+) -> Objective:
     spec, settings = plan.manifest.model, plan.settings
-    model = new_model(spec, settings.seed) if base is None else Transformer.from_weights(spec, base.weights)
+    model = (
+        new_model(spec, settings.seed, plugin)
+        if base is None
+        else Transformer.from_weights(spec, base.weights, plugin)
+    )
     if record.lora:
         add_adapters(model, record.lora, DTYPES[settings.precision], settings.seed)
         # Adapters alone cannot make a model write markers that it has never seen.

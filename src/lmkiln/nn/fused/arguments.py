@@ -48,6 +48,26 @@ class Add(NamedTuple):
     gradient: F32 = None
 
 
+class Mix(NamedTuple):
+    rows: int
+    width: int
+    number: int
+    eps: float
+    base_scale: float
+    mix_scale: float
+    probe_stride: int  # 0 if all rows share one
+    sources: I64  # addresses of float32 arrays
+    probe: F32
+    base: F32
+    log_sums: F32  # (rows,)
+    output: F32 = None
+    gradient: F32 = None
+    source_gradients: F32 = None  # (number, rows, width)
+    probe_gradients: F32 = None  # (rows, width), or (tasks, width) for a shared probe
+    gate_gradients: F32 = None  # (rows,)
+    scratch: F32 = None  # (threads, number, 3)
+
+
 class Loss(NamedTuple):
     rows: int
     width: int

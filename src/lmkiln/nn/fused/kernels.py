@@ -26,6 +26,7 @@ def entry_points(real: str) -> dict[str, Callable[[int], int]]:
         arguments.Norm: row_kernels.norm,
         arguments.Activation: row_kernels.activation,
         arguments.Add: row_kernels.add,
+        arguments.Mix: row_kernels.mix,
         arguments.Loss: row_kernels.loss,
         arguments.Attention: attention_kernels.attention,
     }

@@ -1,6 +1,6 @@
 """`Ops` with fused kernels. Shapes that a kernel does not take go to the plain version."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -140,6 +140,69 @@ class FusedOps(Ops):
             return gradient if streamed else None, inner
 
         return _apply(forward, None if stream is None else stream.float(), update.to(self.dtype))
+
+    def mix(
+        self,
+        sources: Sequence[Tensor],
+        probe: Tensor,
+        eps: float,
+        base: Tensor | None = None,
+        gate: Tensor | None = None,
+    ) -> Tensor:
+        shape, shared = sources[0].shape, probe.ndim == 1
+        if shape[-1] % LANES:
+            return super().mix(sources, probe, eps, base, gate)
+        (rows, tasks), width, number = _rows(sources[0]), shape[-1], len(sources)
+        scales = (1.0, 1.0) if gate is None else (1 - gate.item(), gate.item())
+
+        def run(
+            probe: Tensor, base: Tensor | None, log_sums: Tensor, sources: Sequence[Tensor], *rest: Any
+        ) -> None:
+            addresses = torch.tensor([source.data_ptr() for source in sources])
+            settings = (rows, width, number, eps, *scales, 0 if shared else width)
+            self._run(arguments.Mix(*settings, addresses, probe, base, log_sums, *rest), tasks)
+
+        def forward(probe: Tensor, base: Tensor | None, gate: Tensor | None, *sources: Tensor) -> Any:
+            output, log_sums = _floats(*shape), _floats(rows)
+            run(probe, base, log_sums, sources, output)
+            return output, (probe, base, log_sums, *sources), backward
+
+        def backward(
+            gradient: Tensor, probe: Tensor, base: Tensor | None, log_sums: Tensor, *sources: Tensor
+        ) -> Any:
+            inner, probes, gates = (
+                _floats(number, *shape),
+                _floats(*(tasks, width) if shared else shape),
+                _floats(rows),
+            )
+            run(
+                probe,
+                base,
+                log_sums,
+                sources,
+                None,
+                gradient,
+                inner,
+                probes,
+                gates,
+                _floats(torch.get_num_threads(), number, 3),
+            )
+            base_gradient = None if base is None else gradient * scales[0] if gated else gradient
+            return (
+                probes.sum(0) if shared else probes,
+                base_gradient,
+                gates.sum(0, True) if gated else None,
+                *inner,
+            )
+
+        gated = gate is not None
+        return _apply(
+            forward,
+            probe.float(),
+            None if base is None else base.float(),
+            gate,
+            *(each.float() for each in sources),
+        )
 
     def attend(
         self,

@@ -3,7 +3,17 @@
 from math import log
 
 from lmkiln.jit.abi import LANES, SWIGLU, Vector
-from lmkiln.jit.maths import LOWEST, activate, clear, exp, row_statistics, share
+from lmkiln.jit.maths import (
+    LOWEST,
+    activate,
+    clear,
+    dot,
+    exp,
+    mix_sources,
+    row_statistics,
+    share,
+    source_score,
+)
 from lmkiln.jit.vector import (
     first_lanes,
     floats,
@@ -17,9 +27,10 @@ from lmkiln.jit.vector import (
     maximum,
     store,
     total,
+    view,
     where,
 )
-from lmkiln.nn.fused.arguments import DROPOUT_STRIDE, Activation, Add, Loss, Norm
+from lmkiln.nn.fused.arguments import DROPOUT_STRIDE, Activation, Add, Loss, Mix, Norm
 
 
 @inlined
@@ -95,6 +106,61 @@ def add(op: Add, task: int, tasks: int, thread: int) -> None:
             else:
                 stream = load(op.stream, index) if given(op.stream) else floats(0.0)
                 store(op.output, index, fma(load(op.update, index), factors, stream))
+
+
+@kernel
+def mix(op: Mix, task: int, tasks: int, thread: int) -> None:
+    width, found = op.width, op.scratch + thread * 3 * op.number
+    if given(op.gradient) and not op.probe_stride:
+        clear(op.probe_gradients + task * width, width)
+    for row in share(op.rows, task, tasks):
+        at, probe = row * width, op.probe + row * op.probe_stride
+        if not given(op.gradient):
+            peak, mass = mix_sources(
+                op.output + at, (op.sources, op.number, at), probe, (width, width), 1.0, op.eps
+            )
+            op.log_sums[row] = peak + log(mass)
+            for index in range(at, at + width, LANES):
+                value = load(op.output, index) * (op.mix_scale / mass)
+                store(
+                    op.output,
+                    index,
+                    fma(load(op.base, index), op.base_scale, value) if given(op.base) else value,
+                )
+            continue
+        outer, mean_pull = op.gradient + at, 0.0  # a source's pull: how much the loss rises along it
+        for number in range(op.number):
+            source = view(op.sources[number], "f32") + at
+            score, factor = source_score(source, probe, (width, width), op.eps)
+            found[3 * number], found[3 * number + 1], found[3 * number + 2] = (
+                score,
+                factor,
+                dot(outer, source, width),
+            )
+            mean_pull += largest(exp(floats(score - op.log_sums[row]))) * found[3 * number + 2]
+        op.gate_gradients[row] = mean_pull - dot(outer, op.base + at, width) if given(op.base) else 0.0
+        probe_gradient = op.probe_gradients + (at if op.probe_stride else task * width)
+        if op.probe_stride:
+            clear(probe_gradient, width)
+        for number in range(op.number):
+            source, inner = (
+                view(op.sources[number], "f32") + at,
+                op.source_gradients + (number * op.rows * width + at),
+            )
+            score, factor = found[3 * number], found[3 * number + 1]
+            weight = op.mix_scale * largest(exp(floats(score - op.log_sums[row])))
+            along_probe = weight * (found[3 * number + 2] - mean_pull) * factor
+            along_source = -along_probe * score * factor / width if op.eps else 0.0
+            for index in range(0, width, LANES):
+                value = load(source, index)
+                store(
+                    inner,
+                    index,
+                    fma(
+                        load(outer, index), weight, fma(load(probe, index), along_probe, value * along_source)
+                    ),
+                )
+                store(probe_gradient, index, fma(value, along_probe, load(probe_gradient, index)))
 
 
 @kernel
