@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -37,3 +38,30 @@ def cli(capsys):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    program = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
+    if not program and not os.environ.get("CI"):
+        pytest.skip("needs chromium on the PATH, or its path in CHROMIUM")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture
+def page(browser):
+    """A tab that must raise no error and load nothing from elsewhere."""
+    tab, problems = browser.new_page(), []
+    tab.on("pageerror", problems.append)
+    tab.on(
+        "request",
+        lambda request: (
+            request.url.startswith(("file:", "data:", "http://127.0.0.1:")) or problems.append(request.url)
+        ),
+    )
+    yield tab
+    tab.close()
+    assert problems == []

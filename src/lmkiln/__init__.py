@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lmkiln import nn
-    from lmkiln.api import export, import_model, load, load_faq, read_texts, train
+    from lmkiln.api import compare, export, import_model, load, load_faq, read_texts, train
     from lmkiln.engine.request import Generation
     from lmkiln.errors import UserError
     from lmkiln.model import Model
@@ -18,6 +18,7 @@ __all__ = [
     "Model",
     "Spec",
     "UserError",
+    "compare",
     "export",
     "import_model",
     "load",

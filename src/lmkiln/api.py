@@ -1,7 +1,7 @@
 """The functions of the public interface. Each imports only what it needs."""
 
 import time as clock
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -70,6 +70,33 @@ def train(
         run.train(chosen, started)
     opened = open_checkpoint(chosen.out)
     return Model(opened, Runtime.choose(opened.spec, None, "auto", chosen.threads, plugin=chosen.plugin))
+
+
+def compare(
+    data: Paths,
+    out: Name,
+    variants: Sequence[str] = (),
+    *,
+    seeds: int | None = None,
+    sweep: Sequence[float] = (),
+    config: Name | None = None,
+    quiet: bool = False,
+    **options: Any,
+) -> dict[str, Any]:
+    """Train each variant over several seeds, write a report in `out`, and return its figures.
+
+    variants: such as ["baseline", "block:model.residual=block"]. The first is the baseline.
+    sweep: multiples of the learning rates to try for each variant first.
+    Other options are those of `train`, with `time` or `steps` as the budget of each run.
+    Calling it again resumes the study, or adds seeds or variants to it.
+    """
+    from lmkiln.training.options import Options
+
+    chosen = Options.gather(config, data=data, out=out, **options)
+    from lmkiln.study import run
+
+    with notices(not quiet):
+        return run.compare(chosen, variants, seeds, sweep)
 
 
 def load_faq(

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from contextlib import suppress
 from math import ceil
 from pathlib import Path
@@ -72,3 +73,16 @@ def _limits(*files: str) -> list[list[int]]:
             if numbers and numbers[0] > 0:
                 found.append(numbers)
     return found
+
+
+def peak_memory() -> int:
+    """The most main memory that this process has held, in bytes."""
+    with suppress(OSError, IndexError):  # Linux's other counter starts from the parent process's
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) << 10
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

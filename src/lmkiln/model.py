@@ -6,7 +6,8 @@ import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
-from typing import Any, Literal, TypedDict, Unpack, overload
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, overload
 
 import numpy as np
 
@@ -23,6 +24,10 @@ from lmkiln.executor import Chunk, check_chunk
 from lmkiln.progress import progress_bar
 from lmkiln.runtime import Runtime
 from lmkiln.tokenizer import TextStream
+
+if TYPE_CHECKING:
+    from lmkiln.inspection.views import Inspection
+    from lmkiln.nn import Transformer
 
 log = logging.getLogger(__name__)
 
@@ -200,26 +205,56 @@ class Model:
         A sentence encoder follows its own settings for pooling, length and `normalize`.
         """
         pooling, given = self.checkpoint.manifest.pooling, [texts] if isinstance(texts, str) else list(texts)
-        limit = min(pooling.max_tokens or self.spec.context, self.spec.context)
         vectors, row, cut = np.empty((len(given), self.spec.width), np.float32), 0, 0
         with progress_bar("Embedding") as show:
             while row < len(given):
-                some = given[row : row + 4096]
-                encoded, shortened = self.tokenizer.encode_cut(
-                    [text for text in some if isinstance(text, str)], limit
-                )
-                strings = iter(encoded)
-                ids = [next(strings) if isinstance(text, str) else self.prompt_tokens(text) for text in some]
-                cut += shortened + sum(len(each) > limit for each in ids)
-                for pooled in embedding.embed(self.scheduler, [each[:limit] for each in ids], pooling.mode):
+                ids, shortened = self.embedding_tokens(given[row : row + 4096])
+                cut += shortened
+                for pooled in embedding.embed(self.scheduler, ids, pooling.mode):
                     if pooling.normalize if normalize is None else normalize:
                         pooled /= np.linalg.norm(pooled, axis=1, keepdims=True).clip(min=1e-12)
                     vectors[row : row + len(pooled)] = pooled
                     row += len(pooled)
                     show(row / len(given), f"{row:,} texts")
         if cut:
-            log.warning(f"{cut:,} of {len(given):,} texts were cut to this model's limit of {limit} tokens.")
+            log.warning(f"{cut:,} of {len(given):,} texts were cut to this model's limit on tokens.")
         return vectors[0] if isinstance(texts, str) else vectors
+
+    def embedding_tokens(self, texts: Sequence[Prompt]) -> tuple[list[list[int]], int]:
+        """The ids that `embed` reads, and how many of the texts were cut for that."""
+        limit = min(self.checkpoint.manifest.pooling.max_tokens or self.spec.context, self.spec.context)
+        encoded, cut = self.tokenizer.encode_cut([text for text in texts if isinstance(text, str)], limit)
+        strings = iter(encoded)
+        ids = [next(strings) if isinstance(text, str) else self.prompt_tokens(text) for text in texts]
+        return [each[:limit] for each in ids], cut + sum(len(each) > limit for each in ids)
+
+    def attention(self, text: Prompt) -> np.ndarray:
+        """(layers, heads, query, key) float32 attention weights."""
+        from lmkiln.inspection import capture
+
+        tokens = self.prompt_tokens(text)
+        capture.check_length(self.spec, len(tokens))
+        return capture.attention_maps(capture.trace(self.module, tokens), self.spec, len(tokens))
+
+    def inspect(self, text: Prompt) -> "Inspection":
+        """Attention, surprise, predictions by layer and weights over depth. It shows in a notebook, and has `save`."""
+        from lmkiln.inspection import capture
+        from lmkiln.inspection.views import Inspection
+
+        tokens = self.prompt_tokens(text)
+        capture.check_length(self.spec, len(tokens))
+        about = (self.tokenizer.readable(tokens), self.short_name, self.spec, self.tokenizer)
+        return Inspection(*vars(capture.capture(self.module, tokens)).values(), *about)
+
+    @property
+    def short_name(self) -> str:
+        """A hub id, or the last part of a path: the rest is nobody else's business."""
+        return Path(self.name).resolve().name if Path(self.name).exists() else self.name
+
+    @cached_property
+    def module(self) -> "Transformer":
+        """The model as a float32 torch module."""
+        return self.runtime.module(self.checkpoint)
 
     def evaluate(
         self, data: Any, column: str | None = None, encoding: str | None = None, **columns: str | None

@@ -20,14 +20,13 @@ from lmkiln.cli.common import (
     Precision,
     SheetColumns,
     Threads,
+    Threshold,
     print_json,
     printable,
 )
 
 if TYPE_CHECKING:
     from lmkiln.chat import Message
-
-Threshold = Annotated[float | None, Parameter(help="The score from which a match is good enough.")]
 
 
 def chat(

@@ -3,7 +3,7 @@
 from cyclopts import App, Parameter
 
 import lmkiln
-from lmkiln.cli import answering, converting, running, training
+from lmkiln.cli import answering, converting, research, running, serving, training
 
 app = App(
     name="lmkiln",
@@ -27,5 +27,8 @@ app.command(answering.chat)
 app.command(answering.match)
 app.command(answering.embed)
 app.command(running.evaluate, name="eval")
+app.command(research.compare)
+app.command(research.inspect)
+app.command(serving.serve)
 app.command(converting.import_model, name="import")
 app.command(converting.export)

@@ -27,6 +27,11 @@ ModelSettings = Annotated[
     dict[str, str] | None,
     Parameter(name="--model", help="An architecture setting, such as `--model.layers 6`."),
 ]
+TrainSettings = Annotated[
+    dict[str, str] | None, Parameter(name="--train", help="A training setting, such as `--train.lr 0.01`.")
+]
+Text = Annotated[str, Parameter(allow_leading_hyphen=True)]
+Threshold = Annotated[float | None, Parameter(help="The score from which a match is good enough.")]
 Plugin = Annotated[Path | None, Parameter(help="A Python file of your own modules for the model. It is run.")]
 Embedder = Annotated[
     str | None,
@@ -47,6 +52,10 @@ class SheetColumns:
     "A column to put after each question, or none."
     label_column: str | None = None
     "A column of classes, in place of answers."
+
+
+def text_or_stdin(text: str) -> str:
+    return sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if text == "-" else text
 
 
 def printable(text: str) -> str:

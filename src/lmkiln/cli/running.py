@@ -16,12 +16,12 @@ from lmkiln.cli.common import (
     Plugin,
     Precision,
     SheetColumns,
+    Text,
     Threads,
     print_json,
     printable,
+    text_or_stdin,
 )
-
-Text = Annotated[str, Parameter(allow_leading_hyphen=True)]
 
 
 def generate(
@@ -76,8 +76,7 @@ def generate(
     markers
         Read markers that are spelt in the prompt as markers, not as text.
     """
-    if prompt == "-":
-        prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+    prompt = text_or_stdin(prompt)
     stream = lmkiln.load(model, precision=precision, plugin=plugin, device=device, threads=threads).stream(
         prompt,
         max_tokens=max_tokens,

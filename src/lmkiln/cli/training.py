@@ -16,15 +16,12 @@ from lmkiln.cli.common import (
     Plugin,
     SheetColumns,
     Threads,
+    TrainSettings,
     print_json,
     printable,
 )
 
 _CLOSING_SECONDS = 0.55  # for the sample, and for Python to start and exit
-
-TrainSettings = Annotated[
-    dict[str, str] | None, Parameter(name="--train", help="A training setting, such as `--train.lr 0.01`.")
-]
 
 
 def train(

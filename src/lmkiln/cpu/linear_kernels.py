@@ -102,7 +102,7 @@ def _finish(op: Linear, tile: F32, first_row: int, rows: int, panel: int) -> Non
             store(op.out, at + panel * LANES, activate(SWIGLU, left)[0] * right)
             continue
         at += panel * PANEL
-        if op.bits != FLOAT_BITS and (op.activation == GELU or op.activation == GELU_TANH):  # noqa: SIM109
+        if op.bits != FLOAT_BITS and (op.activation == GELU or op.activation == GELU_TANH):
             left, right = _coarse_gelu(left), _coarse_gelu(right)
         elif op.activation != IDENTITY:
             left, right = activate(op.activation, left)[0], activate(op.activation, right)[0]

@@ -25,15 +25,18 @@ class Scheduler:
         self.choices = min(spec.vocab_size, spec.output_vocab_size)  # only what the model can read back
         self.max_batch = MAX_BATCH
         self.token_limit = _RUNNING_CACHE_BYTES // executor.cache_bytes_per_token
-        self.prefixes = Prefixes(
-            prefix_cache and max(1, _PREFIX_CACHE_BYTES // executor.cache_bytes_per_token)
-        )
+        self.prefixes = Prefixes(0)
+        self.keep_prefixes(_PREFIX_CACHE_BYTES if prefix_cache else 0)
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self._stepping = threading.Lock()
         self._turnstile = (
             threading.Lock()
         )  # without it, a thread that steps in a loop would starve `exclusive`
+
+    def keep_prefixes(self, size: int) -> None:
+        """Keep this many bytes of finished replies' caches."""
+        self.prefixes.token_limit = -(-size // self._executor.cache_bytes_per_token)
 
     def submit(self, request: Request) -> None:
         self.waiting.append(request)

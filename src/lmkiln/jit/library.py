@@ -55,11 +55,15 @@ class Library:
         """Whether asking for a kernel would return at once."""
         return self._build is None or self._build.poll() is not None
 
+    def load(self) -> llvm.ExecutionEngine:
+        """Wait for the build, if there is one."""
+        with self._lock:
+            self._engine = self._engine or self._load()
+            return self._engine
+
     def address(self, name: str) -> int:
         if name not in self._addresses:
-            with self._lock:
-                self._engine = self._engine or self._load()
-                self._addresses[name] = self._engine.get_function_address(f"lmkiln_{name}")
+            self._addresses[name] = self.load().get_function_address(f"lmkiln_{name}")
         return self._addresses[name]
 
     def kernel(self, name: str) -> Callable[[int | bytes], int]:

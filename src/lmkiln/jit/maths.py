@@ -1,6 +1,6 @@
 """Vector functions that the inference and training kernels share, accurate to float32."""
 
-from lmkiln.jit.abi import F32, I64, GELU, GELU_TANH, LANES, RELU2, Real, Vector
+from lmkiln.jit.abi import F32, GELU, GELU_TANH, I64, LANES, RELU2, Real, Vector
 from lmkiln.jit.vector import (
     absolute,
     bits_of,

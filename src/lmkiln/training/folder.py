@@ -37,6 +37,35 @@ class RunState:
     metrics: list[dict[str, Any]] = field(default_factory=list)
 
 
+@contextmanager
+def claimed(folder: Path, mark: str) -> Iterator[None]:
+    """Hold a folder that is new, empty, or has the file `mark`, against other runs.
+
+    If no mark comes to be written in a new one, it goes again.
+    """
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file. Name a new or empty folder as --out.")
+    names = {path.name for path in folder.glob("*") if path.name != _LOCK and path.suffix != ".partial"}
+    if names and mark not in names:
+        raise UserError(f"{folder} holds other files, and nothing is overwritten. Name a new or empty --out.")
+    created = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / _LOCK, timeout=0).acquire()
+    except Timeout:
+        raise UserError(f"Another run is training in {folder}. Wait for it, or name another --out.") from None
+    try:
+        with lock:
+            for abandoned in folder.glob(".*.partial"):
+                abandoned.unlink()
+            yield
+    finally:
+        with suppress(OSError):
+            if created and not (folder / mark).exists():
+                (folder / _LOCK).unlink(missing_ok=True)
+                folder.rmdir()
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -47,42 +76,12 @@ class RunFolder:
 
     @contextmanager
     def claim(self, resume: bool) -> Iterator[None]:
-        """Hold the folder against other runs. If nothing comes to be saved in a new one, it goes again."""
-        self._refuse_occupied(resume)
-        created = not self.path.exists()
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self.path / _LOCK, timeout=0).acquire()
-        except Timeout:
-            raise UserError(
-                f"Another run is training in {self.path}. Wait for it, or name another --out."
-            ) from None
-        try:
-            with lock:
-                self._refuse_occupied(resume)
-                for abandoned in self.path.glob(".*.partial"):
-                    abandoned.unlink()
-                yield
-        finally:
-            with suppress(OSError):
-                if not (self.path / checkpoint.MANIFEST).exists() and created:
-                    (self.path / _LOCK).unlink(missing_ok=True)
-                    self.path.rmdir()
-
-    def _refuse_occupied(self, resume: bool) -> None:
-        if self.path.exists() and not self.path.is_dir():
-            raise UserError(f"{self.path} is a file. Name a new or empty folder as --out.")
-        names = {
-            path.name for path in self.path.glob("*") if path.name != _LOCK and path.suffix != ".partial"
-        }
-        if names and checkpoint.MANIFEST not in names:
-            raise UserError(
-                f"{self.path} holds other files, and nothing is overwritten. Name a new or empty --out."
-            )
-        if names & {checkpoint.WEIGHTS, RESUME} and not resume:
-            raise UserError(
-                f"{self.path} already holds a model. Go on with it by --resume, name another --out, or delete it."
-            )
+        with claimed(self.path, checkpoint.MANIFEST):
+            if not resume and (self.resumable or (self.path / checkpoint.WEIGHTS).exists()):
+                raise UserError(
+                    f"{self.path} already holds a model. Go on with it by --resume, name another --out, or delete it."
+                )
+            yield
 
     def save_state(self, state: RunState, tensors: Mapping[str, np.ndarray]) -> None:
         text = np.frombuffer(json.dumps(asdict(state)).encode(), np.uint8)

@@ -111,6 +111,12 @@ class Learner:
         fused = self._fused[worker]
         return fused if self.settings.seconds is None or fused.library.ready else ops.PLAIN
 
+    def warm_up(self, batch: Batch) -> None:
+        """Compile whatever a step needs, and change nothing that is learnt."""
+        for fused in self._fused:
+            fused.library.load()
+        self.find_gradients(batch, 0)
+
     def find_gradients(self, batch: Batch, step: int) -> Tensor:
         """Return this process's part of the batch's mean loss."""
         seed, count = xxhash.xxh3_64_intdigest(str(step).encode(), self.settings.seed), max(1, batch.count)

@@ -22,6 +22,7 @@ from lmkiln.training.learner import Learner
 log = logging.getLogger(__name__)
 
 _RECORDS = 100  # of the training loss
+_VALIDATION_SHARE = 0.05  # tokens validated on, for each token trained on
 _SAVE_SECONDS = 120
 _PATIENCE = 2  # checks without a gain, before the run winds down
 _WIND_DOWN = 0.25  # more steps then, for the learning rate to fall in
@@ -179,6 +180,15 @@ class Loop:
         self._saved_at = time.monotonic()
         self._check_seconds = self._saved_at - began
         self._span = (self._saved_at, state.tokens)
+
+
+def monitored(validation: Batch | None, trained_tokens: int, checks: int) -> Batch | None:
+    """Evenly spaced rows, few enough to cost little beside this much training."""
+    if validation is None:
+        return None
+    allowed = max(min(8192, trained_tokens / 10), 1024, _VALIDATION_SHARE * trained_tokens / checks)
+    stride = math.ceil(validation.tokens.size / allowed)
+    return validation if stride == 1 else validation.rows(slice(None, None, stride))
 
 
 def _arrays(tensors: Mapping[str, torch.Tensor]) -> dict[str, np.ndarray]:

@@ -3,14 +3,12 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from math import ceil
 from typing import Any, NamedTuple
 
 import torch
 
 from lmkiln import checkpoint
 from lmkiln.checkpoint import Manifest
-from lmkiln.data.batches import Batch
 from lmkiln.data.documents import Source
 from lmkiln.data.sheets import holds_conversations
 from lmkiln.engine.sampler import sampler_library
@@ -30,7 +28,7 @@ from lmkiln.training.embed_task import EmbedTask
 from lmkiln.training.folder import PICTURE, RunFolder
 from lmkiln.training.job import Material, Plan, Record, Start, Task
 from lmkiln.training.learner import Learner
-from lmkiln.training.loop import Loop
+from lmkiln.training.loop import Loop, monitored
 from lmkiln.training.options import ADJUSTABLE, Options
 from lmkiln.training.plan import Brief
 from lmkiln.training.ranks import joined
@@ -42,7 +40,6 @@ log = logging.getLogger(__name__)
 _READING_SHARE = 0.4  # of a time budget, at most
 _PICTURE_SECONDS = 0.5
 _SAMPLE_SECONDS_PER_PARAMETER = 1.5e-8
-_VALIDATION_SHARE = 0.05  # tokens validated on, for each token trained on
 
 
 class Outcome(NamedTuple):
@@ -182,15 +179,6 @@ def _with_record(plan: Plan, options: Options, task: Task, brief: Brief) -> Mani
         settings=settings,
     )
     return plan.manifest.model_copy(update={"training": record.model_dump(mode="json")})
-
-
-def monitored(validation: Batch | None, trained_tokens: int, checks: int) -> Batch | None:
-    """Evenly spaced rows, few enough to cost little beside this much training."""
-    if validation is None:
-        return None
-    allowed = max(min(8192, trained_tokens / 10), 1024, _VALIDATION_SHARE * trained_tokens / checks)
-    stride = ceil(validation.tokens.size / allowed)
-    return validation if stride == 1 else validation.rows(slice(None, None, stride))
 
 
 def _sample(options: Options, material: Material, threads: int) -> str:

@@ -54,6 +54,9 @@ class TextTask:
         with counting_bytes("Tokenizing", int(share * self._corpus.size)) as progress:
             return chosen, tokens.training_tokens(self._corpus, chosen, tokenizer, progress)
 
+    def train_tokenizer(self, size: int, read_limit: int | None) -> Tokenizer:
+        return tokens.train_tokenizer(self._read(read_limit), ~self._held_out, size)
+
     def plan(self, brief: Brief, start: Start) -> Plan:
         text = self._read(None, self._deadline)
         if not text.complete:
@@ -63,7 +66,7 @@ class TextTask:
         tokenizer = start.tokenizer
         if tokenizer is None:
             size = choose_spec(brief, text.size, letters=tokens.count_letters(text)).vocab_size
-            tokenizer = tokens.train_tokenizer(text, ~self._held_out, size)
+            tokenizer = self.train_tokenizer(size, None)
         spec = start.spec(brief, text.size, tokenizer)
         brief = brief.fixing(sequence_length=min(spec.context, _TUNING_LENGTH)) if start.base else brief
         if not spec.causal:

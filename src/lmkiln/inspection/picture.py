@@ -1,0 +1,129 @@
+"""A capture as one PNG."""
+
+import logging
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from matplotlib import font_manager, rc_context
+from matplotlib.colors import PowerNorm
+from matplotlib.figure import Figure, SubFigure
+
+from lmkiln.errors import UserError
+from lmkiln.inspection.capture import Capture
+
+log = logging.getLogger(__name__)
+
+_LABELLED_TOKENS = 48
+
+
+def _fonts_for(text: str) -> list[str]:
+    """Installed fonts that together have the text's characters."""
+    missing, families = {ord(letter) for letter in text if letter.isprintable()}, []
+    for font in sorted(
+        font_manager.fontManager.ttflist, key=lambda font: (font.name != "DejaVu Sans", font.weight != 400)
+    ):
+        with suppress(OSError, RuntimeError):  # a font may be gone, or be only bitmaps
+            known = (
+                missing
+                and "Last" not in font.name
+                and missing & font_manager.get_font(font.fname).get_charmap().keys()
+            )
+            if known:
+                missing -= known
+                families.append(font.name)
+    if missing:
+        log.warning(
+            f"No installed font has {''.join(map(chr, sorted(missing)[:5]))}. An .html file uses the browser's."
+        )
+    return families or ["DejaVu Sans"]
+
+
+def _chosen(number: int | None, count: int, what: str) -> Sequence[int]:
+    if number is not None and not 0 <= number < count:
+        raise UserError(f"There is no {what} {number}: this model has 0 to {count - 1}.")
+    return range(count) if number is None else [number]
+
+
+def _draw_heads(
+    figure: SubFigure, maps: np.ndarray, layers: Sequence[int], heads: Sequence[int], labels: list[str]
+) -> None:
+    """Many heads go into one image: an Axes for each would take seconds."""
+    count, shade = len(labels), PowerNorm(0.5, 0, 1)
+    if len(layers) * len(heads) <= 16 and count <= _LABELLED_TOKENS:
+        columns = min(len(layers) * len(heads), len(heads) if 1 < len(heads) <= 4 else 4)
+        cells = [(layer, head) for layer in layers for head in heads]
+        for place, (layer, head) in enumerate(cells, 1):
+            axes = figure.add_subplot(-(-len(cells) // columns), columns, place)
+            axes.imshow(maps[layer, head], cmap="Blues", norm=shade)
+            axes.set_title(f"layer {layer}, head {head}", fontsize=9)
+            size = min(10, 420 / columns / count)
+            axes.set_xticks(range(count), labels, rotation=90, fontsize=size)
+            axes.set_yticks(range(count), labels, fontsize=size)
+        return
+    edges = np.unique(np.arange(side := 1200 // max(len(layers), len(heads))) * count // side)
+    small = np.maximum.reduceat(
+        np.maximum.reduceat(maps[np.ix_(layers, heads)], edges, axis=2), edges, axis=3
+    )
+    gap = max(1, len(edges) // 16)
+    tiles, step = (
+        np.pad(small, [(0, 0), (0, 0), (0, gap), (0, gap)], constant_values=np.nan),
+        len(edges) + gap,
+    )
+    axes = figure.add_subplot()
+    axes.imshow(
+        tiles.swapaxes(1, 2).reshape(len(layers) * step, -1),
+        cmap="Blues",
+        norm=shade,
+        interpolation="nearest",
+    )
+    axes.set_xticks(np.arange(len(heads)) * step + len(edges) / 2, map(str, heads))
+    axes.set_yticks(np.arange(len(layers)) * step + len(edges) / 2, map(str, layers))
+    axes.set(
+        xlabel="head",
+        ylabel="layer",
+        title="Attention: each row of a tile is a token, looking at its columns",
+    )
+
+
+def draw(
+    seen: Capture,
+    tokens: list[str],
+    depth: tuple[list[str], list[str], np.ndarray],
+    layer: int | None,
+    head: int | None,
+    path: Path,
+) -> None:
+    layers, heads = (
+        _chosen(layer, len(seen.attention), "layer"),
+        _chosen(head, seen.attention.shape[1], "head"),
+    )
+    labels = [token.replace("\n", "↵").replace("\t", "→").replace(" ", "·") or "…" for token in tokens]
+    with (
+        rc_context({"font.family": _fonts_for("".join(labels) + "a"), "text.parse_math": False}),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "Glyph")
+        figure = Figure(figsize=(12, 15), dpi=110, layout="constrained")
+        top, bottom = figure.subfigures(2, 1, height_ratios=(3, 1))
+        if layers:
+            _draw_heads(top, seen.attention, layers, heads, labels)
+        readers, sources, weights = depth
+        surprise, sizes, *rest = bottom.subplots(
+            1, 2 + bool(readers), width_ratios=[2, 1, 1.2][: 2 + bool(readers)]
+        )
+        surprise.bar(range(len(labels)), seen.surprise, width=0.85)
+        surprise.set(title="Surprise (bits)", xlim=(-1, len(labels)))
+        if len(labels) <= _LABELLED_TOKENS:
+            surprise.set_xticks(range(len(labels)), labels, rotation=90, fontsize=8)
+        sizes.plot(np.median(seen.hidden_sizes, axis=1), "o-")
+        sizes.set(title="Hidden-state size (median RMS)", xlabel="layers passed", yscale="log")
+        for axes in rest:
+            axes.imshow(weights, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+            gates = [f", gate {gate:.2f}" for gate in seen.gates.values()] or [""] * len(readers)
+            axes.set_yticks(range(len(readers)), map(str.__add__, readers, gates), fontsize=7)
+            axes.set_xticks(range(len(sources)), sources, rotation=90, fontsize=7)
+            axes.set(title="Weights over depth")
+        figure.savefig(path, format="png")

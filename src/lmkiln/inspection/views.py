@@ -1,0 +1,135 @@
+"""A capture for people: a page that works offline and in notebooks, or a picture."""
+
+import base64
+import html
+import json
+import zlib
+from dataclasses import dataclass
+from importlib.resources import files
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lmkiln import storage
+from lmkiln.checkpoint import refuse_existing
+from lmkiln.errors import UserError
+from lmkiln.inspection.capture import Capture
+from lmkiln.spec import Spec
+from lmkiln.tokenizer import Tokenizer
+
+_THUMBNAIL = 40
+STATIC = files("lmkiln.inspection") / "static"
+
+
+def check_destination(path: Path) -> None:
+    if path.suffix.lower() not in (".html", ".htm", ".png"):
+        raise UserError(f"{path} must end in .html or .png.")
+    refuse_existing(path)
+
+
+def _packed(weights: np.ndarray) -> str:
+    """A byte for each weight, on a square-root scale that keeps small ones apart; deflated."""
+    return base64.b64encode(
+        zlib.compress(np.rint(np.sqrt(weights) * 255).astype(np.uint8).tobytes(), 3)
+    ).decode()
+
+
+def _rounded(values: np.ndarray) -> Any:
+    return np.where(np.isfinite(values), values.astype(np.float64).round(4), None).tolist()  # type: ignore[call-overload]
+
+
+@dataclass(frozen=True, repr=False)
+class Inspection(Capture):
+    """Made by `Model.inspect`."""
+
+    tokens: list[str]
+    title: str
+    spec: Spec
+    tokenizer: Tokenizer
+
+    def source_names(self, sublayer: int) -> list[str]:
+        """What the residual mixes at this sublayer."""
+        count, spec = self.depth_weights[sublayer].shape[1], self.spec
+        if spec.residual == "gated":
+            return [f"layer {layer}" for layer in range(sublayer // 2 - count, sublayer // 2)]
+        if spec.residual == "delta":
+            return [sublayer_name(index, spec) for index in range(count)]
+        names = (
+            f"block {index}" if spec.residual == "block" else sublayer_name(index, spec)
+            for index in range(count - 1)
+        )
+        return ["embedding", *names]
+
+    def depth_table(self) -> tuple[list[str], list[str], np.ndarray]:
+        """Readers, sources, and the mean weight that each reader gives each source; NaN where it has none."""
+        sources = list(
+            dict.fromkeys(name for index in self.depth_weights for name in self.source_names(index))
+        )
+        means = np.full((len(self.depth_weights), len(sources)), np.nan)
+        for row, (index, weights) in zip(means, self.depth_weights.items(), strict=True):
+            row[[sources.index(name) for name in self.source_names(index)]] = weights.mean(axis=0)
+        return [sublayer_name(index, self.spec) for index in self.depth_weights], sources, means
+
+    def payload(self) -> dict[str, Any]:
+        """What inspect.js shows. A head is unpacked only when it is looked at, which keeps the page quick."""
+        count, (readers, sources, means) = len(self.tokens), self.depth_table()
+        edges = np.unique(np.arange(_THUMBNAIL) * count // _THUMBNAIL)
+        thumbnails = np.maximum.reduceat(np.maximum.reduceat(self.attention, edges, axis=2), edges, axis=3)
+        return {
+            "title": self.title,
+            "tokens": self.tokens,
+            "causal": self.spec.causal,
+            "attention": [[_packed(head) for head in layer] for layer in self.attention],
+            "thumbnails": {"size": len(edges), "data": _packed(thumbnails)},
+            "surprise": _rounded(self.surprise),
+            "hiddenSizes": _rounded(self.hidden_sizes),
+            "predictions": self.predictions.tolist(),
+            "probabilities": _rounded(self.probabilities),
+            "spellings": {
+                token: self.tokenizer.readable([token])[0] for token in np.unique(self.predictions).tolist()
+            },
+            "depth": {
+                "readers": readers,
+                "sources": sources,
+                "weights": _rounded(means),
+                "gates": list(self.gates.values()),
+            },
+        }
+
+    def to_html(self) -> str:
+        # With "<" escaped, no text can end the script element that holds it.
+        data = json.dumps(self.payload(), separators=(",", ":")).replace("<", "\\u003c")
+        style, script = ((STATIC / name).read_text("utf-8") for name in ("inspect.css", "inspect.js"))
+        return (
+            '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
+            '<meta name="viewport" content="width=device-width, initial-scale=1">'
+            f"<title>Inside {html.escape(self.title)}</title><style>{style}</style>"
+            f'<body class="inspect-page"><h1>Inside {html.escape(self.title)}</h1><main></main>'
+            f'<script type="application/json" id="data">{data}</script><script type="module">{script}\n'
+            'showInspection(document.querySelector("main"), JSON.parse(document.getElementById("data").textContent));'
+            "</script></html>\n"
+        )
+
+    def _repr_html_(self) -> str:
+        page = html.escape(self.to_html())
+        return f'<iframe sandbox="allow-scripts" style="width:100%;height:900px;border:0" srcdoc="{page}"></iframe>'
+
+    def __repr__(self) -> str:
+        return f"<lmkiln.Inspection of {self.title}: {len(self.tokens)} tokens>"
+
+    def save(self, path: str | PathLike[str], layer: int | None = None, head: int | None = None) -> None:
+        """Write a new .html or .png file. A picture can be narrowed to one `layer` or `head`."""
+        check_destination(path := Path(path))
+        if path.suffix.lower() != ".png":
+            storage.write_text(path, self.to_html())
+            return
+        from lmkiln.inspection.picture import draw
+
+        with storage.replacing(path) as partial:
+            draw(self, self.tokens, self.depth_table(), layer, head, partial)
+
+
+def sublayer_name(index: int, spec: Spec) -> str:
+    return "output" if index == 2 * spec.layers else f"{'MLP' if index % 2 else 'attention'} {index // 2}"

@@ -1,0 +1,1 @@
+"""An OpenAI-compatible API and a web page for a model."""

@@ -1,0 +1,119 @@
+"""What a study holds fixed for all of its runs, and how each variant departs from that."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from lmkiln import storage
+from lmkiln.errors import UserError, validated
+from lmkiln.presets import make_spec
+from lmkiln.spec import Spec
+from lmkiln.training.memory import Machine
+from lmkiln.training.plan import Brief, choose_settings
+from lmkiln.training.settings import TrainSettings, normalise_keys
+
+FORMAT_VERSION = 1
+# Deep enough for ideas about depth to show.
+LADDER = ((8, 64), (8, 96), (8, 128), (8, 192), (8, 256), (9, 384), (12, 512), (12, 768), (16, 1024))
+SHAPE = ("layers", "width", "heads", "context", "vocab_size")
+_SWEEP_SEED = 1_000_003  # no reported run has it
+
+
+class Variant(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    name: str
+    preset: str | None = None
+    model: dict[str, str] = {}
+    train: dict[str, str] = {}
+    plugin: str | None = None
+    plugin_checksum: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Variant":
+        """From NAME, or NAME:key=value,key=value."""
+        name, _, listed = text.partition(":")
+        if not re.fullmatch(r"\w[\w.+-]{0,39}", name):
+            raise UserError(
+                f"A variant starts with a short name, as in gated:model.residual=gated; not {text!r}."
+            )
+        fields: dict[str, Any] = {"model": {}, "train": {}}
+        for change in filter(None, listed.split(",")):
+            key, equals, value = map(str.strip, change.partition("="))
+            section, dot, setting = key.partition(".")
+            if not equals:
+                raise UserError(f"In the variant {name}, {change!r} must be key=value.")
+            if dot and section in ("model", "train"):
+                fields[section] |= normalise_keys({setting: value}, section)
+            elif key in ("preset", "plugin"):
+                fields[key] = value
+            else:
+                raise UserError(
+                    f"In the variant {name}, the key {key!r} must be model.{setting or key}, train.{setting or key}, preset or plugin."
+                )
+        if plugin := fields.get("plugin"):
+            if not Path(plugin).is_file():
+                raise UserError(f"There is no Python file {plugin} to plug in.")
+            fields["plugin_checksum"] = storage.checksum(Path(plugin)).hex()
+        validated(TrainSettings, fields["train"], "train")
+        return cls(name=name, **fields)
+
+    def changes(self) -> list[str]:
+        listed = [f"{key}={value}" for key in ("preset", "plugin") if (value := getattr(self, key))]
+        return listed + [
+            f"{section}.{key}={value}"
+            for section in ("model", "train")
+            for key, value in getattr(self, section).items()
+        ]
+
+
+class Design(BaseModel):
+    """Chosen once, when the study begins."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    format_version: int = FORMAT_VERSION
+    asked: dict[str, str]
+    fingerprint: str
+    data: dict[str, Any]
+    data_tokens: int
+    machine: Machine
+    preset: str
+    model: dict[str, Any]  # the sizes, and what the user fixed for all variants
+    train: dict[str, Any]  # likewise, with the budget
+    sweep: list[float]
+    variants: list[Variant] = []
+    seeds: int = 0
+
+    def spec(self, variant: Variant) -> Spec:
+        return make_spec(variant.preset or self.preset, **self.model | variant.model)
+
+    def settings(
+        self, variant: Variant, seed: int | None, rate: float = 1.0, share: float = 1.0
+    ) -> TrainSettings:
+        """For one run, at `rate` times the learning rates and `share` of the budget. A seed of None is the sweep's."""
+        own = validated(TrainSettings, variant.train, "train").model_dump(include=set(variant.train))
+        given, spec = self.train | own, self.spec(variant)
+        common = make_spec(self.preset, **self.model)
+        tokens = self.train["batch_size"] * (self.train.get("sequence_length") or common.context)
+        length = given.get("sequence_length") or spec.context
+        given["batch_size"] = own.get("batch_size") or max(1, round(tokens / length))
+        if given.get("steps") and "steps" not in own:  # equal tokens, whatever a variant's batch is
+            given["steps"] = max(1, round(given["steps"] * tokens / (given["batch_size"] * length)))
+        preset = variant.preset or self.preset
+        # The rule sees the common architecture, so that no variant gets other rates or regularisation by accident.
+        brief = Brief(self.machine, given.get("seconds"), preset, {}, given).fixing(sequence_length=length)
+        chosen = choose_settings(
+            brief, common.model_copy(update={"context": spec.context}), self.data_tokens, short_start=False
+        )
+        fixed: Mapping[str, Any] = {
+            "seed": given.get("seed", 0) + (_SWEEP_SEED if seed is None else seed),
+            "steps": given.get("steps") and max(1, round(given["steps"] * share)),
+            "seconds": chosen.seconds and chosen.seconds * share,
+            "lr": chosen.lr * rate,
+            "adam_lr": chosen.adam_lr * rate,
+        }
+        return chosen.model_copy(update={**fixed, "early_stop": False, "keep": "last"})

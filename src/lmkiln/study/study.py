@@ -1,0 +1,294 @@
+"""A study's folder: its design, its runs, and which of them are still to do."""
+
+import logging
+import os
+import queue
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any, NamedTuple
+
+import torch
+
+from lmkiln import checkpoint, storage
+from lmkiln.data.documents import Source
+from lmkiln.errors import UserError, validated
+from lmkiln.formats import open_tokenizer
+from lmkiln.hardware import resolve_threads
+from lmkiln.nn.devices import fast_precision, resolve_device
+from lmkiln.nn.plugins import load_plugin, with_plugin
+from lmkiln.progress import quantity
+from lmkiln.spec import Spec
+from lmkiln.study.design import FORMAT_VERSION, LADDER, SHAPE, Design, Variant
+from lmkiln.study.runner import Job
+from lmkiln.training import machine
+from lmkiln.training.job import Record, Start
+from lmkiln.training.options import Options
+from lmkiln.training.plan import Brief
+from lmkiln.training.ranks import Ranks
+from lmkiln.training.text_task import TextTask
+
+log = logging.getLogger(__name__)
+
+DESIGN = "study.json"
+DEFAULT_SECONDS, DEFAULT_SEEDS = 30.0, 5
+SCALING_SEEDS = 2  # for these, the baseline also runs on half the budget
+_TUNING_PART = 1 / 3  # of the held-out text, for a sweep to choose on
+
+Result = dict[str, Any]
+
+
+class Run(NamedTuple):
+    variant: Variant
+    seed: int | None  # None in the sweep
+    rate: float = 1.0
+    share: float = 1.0
+
+    @property
+    def name(self) -> str:
+        last = (
+            f"sweep-{self.rate:g}" if self.seed is None else f"seed-{self.seed}{'-half' * (self.share != 1)}"
+        )
+        return f"{self.variant.name}/{last}"
+
+
+class Study:
+    def __init__(
+        self, options: Options, variants: Sequence[Variant], seeds: int | None, sweep: Sequence[float]
+    ) -> None:
+        self.folder, self._options = options.out, options
+        self._source = Source.find(options.data, options.column, options.encoding)
+        self._validation = Source.find(options.val, options.column, options.encoding) if options.val else None
+        self._task, self._device = TextTask(self._source, self._validation), resolve_device(options.device)
+        self._threads = resolve_threads(options.threads)
+        fresh = not (self.folder / DESIGN).exists()
+        design, tokenizer = self._plan(sweep) if fresh else (self._reopen(sweep), None)
+        merged = self._merged(design.variants, variants)
+        self.design = design.model_copy(
+            update={"variants": merged, "seeds": max(design.seeds, seeds or design.seeds or DEFAULT_SEEDS)}
+        )
+        # Every variant is checked before anything is written or run.
+        self.specs = {variant.name: self._spec(variant) for variant in merged}
+        for variant in merged:
+            self.design.settings(variant, 0)
+        storage.write_text(self.folder / DESIGN, self.design.model_dump_json(indent=2) + "\n")
+        if tokenizer is not None:
+            storage.write_text(self.folder / checkpoint.TOKENIZER, tokenizer)
+
+    def _plan(self, sweep: Sequence[float]) -> tuple[Design, str]:
+        options, given = self._options, dict(self._options.train)
+        if not given.get("steps"):
+            given.setdefault("seconds", DEFAULT_SECONDS)
+        precision = given.get("precision") or fast_precision(self._device)
+        described = machine.describe(
+            self._device, precision, self._threads, Ranks(), timed="seconds" in given
+        )
+        brief = Brief(
+            described,
+            given.get("seconds"),
+            options.preset or "kiln",
+            options.model,
+            given,
+            options.size,
+            LADDER,
+        )
+        plan = self._task.plan(
+            brief, Start(tokenizer=open_tokenizer(options.tokenizer) if options.tokenizer else None)
+        )
+        design = Design(
+            asked=options.asked(),
+            fingerprint=self._task.fingerprint,
+            data=plan.data,
+            data_tokens=self._task.load(plan).batches.size,
+            machine=described,
+            preset=brief.preset,
+            model=dict(options.model) | plan.manifest.model.model_dump(include=set(SHAPE)),
+            train=given | {"batch_size": plan.settings.batch_size},
+            sweep=sorted(set(sweep)),
+        )
+        return design, plan.tokenizer.to_json()
+
+    def _reopen(self, sweep: Sequence[float]) -> Design:
+        fields = checkpoint.read_json(self.folder / DESIGN)
+        if fields.get("format_version") != FORMAT_VERSION:
+            raise UserError(
+                f"{self.folder} has format version {fields.get('format_version')}. Upgrade lmkiln."
+            )
+        design = validated(Design, fields, DESIGN)
+        had = design.asked | {"data": design.fingerprint, "sweep": str(design.sweep)}
+        asked = self._options.asked() | {
+            "data": self._task.fingerprint,
+            "sweep": str(sorted(set(sweep)) or design.sweep),
+        }
+        resolved = {
+            f"{section}.{key}": str(value).lower()
+            for section in ("model", "train")
+            for key, value in getattr(design, section).items()
+        }
+        for name in (name for name, value in asked.items() if (resolved | had).get(name) != value):
+            raise UserError(
+                f"The study in {self.folder} began with other {name}, and its runs would not compare. Name another --out."
+            )
+        return design
+
+    @staticmethod
+    def _merged(known: Sequence[Variant], given: Sequence[Variant]) -> list[Variant]:
+        if len({variant.name.lower() for variant in given}) < len(given):
+            raise UserError("Two variants have the same name.")
+        merged = {variant.name.lower(): variant for variant in known}
+        for variant in given:
+            if merged.setdefault(variant.name.lower(), variant) != variant:
+                raise UserError(
+                    f"The study has run {variant.name} with other settings or plug-in code. Give this one a new name."
+                )
+        # A file that the study only remembers is not run: the folder may have come from someone else.
+        for variant in (variant for variant in known if variant.plugin and variant not in given):
+            raise UserError(
+                f"Name --variant {variant.name}:{','.join(variant.changes())} again, to let its plug-in run."
+            )
+        if not merged:
+            raise UserError(
+                "Name the variants, baseline first: --variant baseline --variant gated:model.residual=gated"
+            )
+        return list(merged.values())
+
+    def _spec(self, variant: Variant) -> Spec:
+        spec, plugin = self.design.spec(variant), load_plugin(variant.plugin)
+        if not spec.causal:
+            raise UserError(
+                f"The variant {variant.name} is not causal, so it would see the tokens that it predicts."
+            )
+        return with_plugin(spec, plugin) if plugin else spec
+
+    def result(self, run: Run) -> Result | None:
+        folder = self.folder / "runs" / run.name
+        training = (
+            checkpoint.read_manifest(folder).training if (folder / checkpoint.MANIFEST).exists() else None
+        )
+        return training and training["result"]
+
+    def rate(self, variant: Variant) -> float:
+        """The multiple of the learning rates that did best in the sweep."""
+        results = {rate: self.result(Run(variant, None, rate)) or {} for rate in self.design.sweep}
+        return min(results, key=lambda rate: results[rate].get("bits_per_byte") or float("inf"), default=1.0)
+
+    def runs(self, variant: Variant, share: float = 1.0) -> list[Run]:
+        seeds = self.design.seeds if share == 1 else min(self.design.seeds, SCALING_SEEDS)
+        return [Run(variant, seed, self.rate(variant), share) for seed in range(seeds)]
+
+    def carry_out(self) -> None:
+        variants = self.design.variants
+        baseline, spec = variants[0], self.specs[variants[0].name]
+        log.info(
+            f"Baseline {baseline.name}: {quantity(spec.num_parameters())} parameters, {spec.layers} layers, width {spec.width}. "
+            f"{len(variants)} variants, {self.design.seeds} seeds."
+        )
+        self._run_all([Run(variant, None, rate) for rate in self.design.sweep for variant in variants])
+        # Each seed starts with another variant, so that a machine which slows down slows them all.
+        by_seed = zip(*map(self.runs, variants), strict=True)
+        ordered = [
+            runs[(turn + seed) % len(runs)] for seed, runs in enumerate(by_seed) for turn in range(len(runs))
+        ]
+        self._run_all(ordered + (self.runs(baseline, 0.5) if len(variants) > 1 else []))
+
+    def _job(self, run: Run, device: str, threads: int) -> Job:
+        design, spec, tokenizer = (
+            self.design,
+            self.specs[run.variant.name],
+            self.folder / checkpoint.TOKENIZER,
+        )
+        if "vocab_size" in run.variant.model:
+            tokenizer = self.folder / f"tokenizer-{spec.vocab_size}.json"
+            if not tokenizer.exists():
+                storage.write_text(
+                    tokenizer,
+                    self._task.train_tokenizer(spec.vocab_size, design.data["read_limit"]).to_json(),
+                )
+        settings = design.settings(run.variant, run.seed, run.rate, run.share)
+        brief = Brief(design.machine, settings.seconds, design.preset, {}, settings.model_dump())
+        record = Record(
+            task=self._task.name,
+            preset=run.variant.preset or design.preset,
+            asked=design.asked,
+            files=[path.name for path, _ in self._source.files[:100]],
+            fingerprint=design.fingerprint,
+            planned_tokens=brief.tokens(spec),
+            data=design.data,
+            settings=settings,
+        )
+        part = (0, 1) if not design.sweep else (0, _TUNING_PART) if run.seed is None else (_TUNING_PART, 1)
+        places = {
+            "folder": self.folder / "runs" / run.name,
+            "source": self._source,
+            "validation": self._validation,
+            "tokenizer": tokenizer,
+        }
+        return Job(
+            **places,
+            spec=spec,
+            record=record,
+            plugin=run.variant.plugin,
+            part=part,
+            device=device,
+            threads=threads,
+        )
+
+    def _devices(self) -> Iterator[str]:
+        if self._device.type == "cuda" and self._device.index is None:
+            return (f"cuda:{index}" for index in range(torch.cuda.device_count()))
+        return iter([str(self._device)])
+
+    def _run_all(self, runs: Sequence[Run]) -> None:
+        """One at a time on each device. The first failure, or Ctrl-C, lets the others save and stop."""
+        devices, todo = list(self._devices()), queue.SimpleQueue[tuple[int, Run]]()
+        for number, run in enumerate(runs, 1):
+            if self.result(run) is None:
+                todo.put((number, run))
+        children: list[subprocess.Popen[bytes]] = []
+        stopping = False
+
+        def work(device: str) -> None:
+            while not stopping and not todo.empty():
+                number, run = todo.get()
+                job = self._job(run, device, max(1, self._threads // len(devices)))
+                command = [sys.executable, "-P", "-m", "lmkiln.study.runner"]
+                environment = os.environ | {
+                    "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+                    "PYTHONIOENCODING": "utf-8",
+                }
+                children.append(
+                    child := subprocess.Popen(
+                        command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, env=environment
+                    )
+                )
+                messages = (
+                    child.communicate(job.model_dump_json().encode())[1].decode(errors="replace").strip()
+                )
+                if (result := self.result(run)) is None:
+                    raise UserError(f"The run {run.name} stopped: {messages or 'it was killed.'}")
+                score = (
+                    "diverged"
+                    if result["bits_per_byte"] is None
+                    else f"{result['bits_per_byte']:.4f} bits per byte"
+                )
+                log.info(f"[{number}/{len(runs)}] {run.name}: {score}")
+
+        with ThreadPoolExecutor(len(devices)) as pool:
+            workers = [pool.submit(work, device) for device in devices]
+            try:
+                while (outcome := wait(workers, 0.2, "FIRST_EXCEPTION")).not_done and not any(
+                    each.exception() for each in outcome.done
+                ):
+                    pass
+                for worker in outcome.done:
+                    worker.result()
+            except KeyboardInterrupt:
+                raise KeyboardInterrupt("The study is saved. Run the same command to go on.") from None
+            finally:
+                stopping = True
+                for child in (
+                    children if sys.platform != "win32" else ()
+                ):  # there, the console tells them itself
+                    child.send_signal(signal.SIGTERM)

@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+import torch
+from helpers import tiny_model
+from matplotlib.image import imread
+from playwright.sync_api import expect
+from transformers import AutoModelForCausalLM
+
+import lmkiln
+
+TEXT = "</script><b>The fox</b> $x^$ ệ你\n"
+
+
+@pytest.mark.parametrize(("preset", "settings"), [("gpt2", {}), ("qwen3", {"heads": 4, "kv_heads": 2})])
+def test_attention_states_and_surprise_are_those_of_transformers(preset, settings, tmp_path):
+    model = tiny_model(preset, context=64, **settings)
+    lmkiln.export(model, tmp_path / "hf", format="hf")
+    tokens, theirs = (
+        torch.tensor([model.tokenizer.encode(TEXT)]),
+        AutoModelForCausalLM.from_pretrained(tmp_path / "hf", attn_implementation="eager"),
+    )
+    with torch.no_grad():
+        expected = theirs(tokens, labels=tokens, output_attentions=True, output_hidden_states=True)
+    seen = model.inspect(TEXT)
+    np.testing.assert_allclose(model.attention(TEXT), torch.cat(expected.attentions), atol=1e-5)
+    np.testing.assert_allclose(
+        seen.hidden_sizes[:-1], torch.cat(expected.hidden_states[:-1]).square().mean(-1).sqrt(), rtol=1e-4
+    )
+    assert np.nanmean(seen.surprise) * np.log(2) == pytest.approx(expected.loss.item(), rel=1e-5)
+    assert seen.predictions[-1].tolist() == expected.logits[0].topk(5).indices.tolist()
+    assert "".join(seen.tokens) == TEXT
+
+
+@pytest.mark.parametrize("residual", ["gated", "full", "block", "delta"])
+def test_weights_over_depth_name_their_sources_and_sum_to_one(residual):
+    seen = tiny_model(residual=residual, block_size=3).inspect("The fox")
+    readers, sources, weights = seen.depth_table()
+    np.testing.assert_allclose(np.nansum(weights, axis=1), 1, rtol=1e-5)
+    last = {
+        "gated": ("MLP 2", "layer 1"),
+        "full": ("output", "MLP 2"),
+        "block": ("output", "block 1"),
+        "delta": ("MLP 2", "attention 2"),
+    }
+    assert (readers[-1], sources[-1]) == last[residual] and len(seen.gates) == 4 * (residual == "gated")
+
+
+@pytest.mark.parametrize("in_notebook", [False, True])
+def test_the_page_works_offline_and_shows_text_as_text(in_notebook, page, tmp_path):
+    seen = tiny_model("gated", context=64).inspect(TEXT)
+    if in_notebook:
+        (tmp_path / "a.html").write_text('<meta charset="utf-8">' + seen._repr_html_(), encoding="utf-8")
+    else:
+        seen.save(tmp_path / "a.html")
+    page.goto((tmp_path / "a.html").as_uri())
+    view = page.frame_locator("iframe") if in_notebook else page
+    view.get_by_role("button", name="Layer 2, head 1").click()
+    expect(view.get_by_text("Layer 2, head 1")).to_be_visible()
+    strip = view.get_by_role("group", name="Attention from the chosen token")
+    assert strip.inner_text().startswith("</script><b>The fox</b>") and view.locator("b").count() == 0
+    strip.locator("span").nth(6).click()
+    strip.press("ArrowLeft")
+    shown = [
+        float(title.rstrip("%")) / 100
+        for title in strip.locator("span").evaluate_all("all => all.map(one => one.title)")
+    ]
+    np.testing.assert_allclose(shown, seen.attention[2, 1, 5], atol=0.01)
+    assert view.locator("h2").all_inner_texts() == [
+        "Attention",
+        "Surprise and predictions",
+        "Hidden-state size",
+        "Weights over depth",
+    ]
+
+
+def test_a_picture_is_drawn_and_limits_are_stated(tmp_path):
+    model = tiny_model("gated", context=2000)
+    for name, text in (("short", TEXT), ("long", TEXT * 5)):
+        model.inspect(text).save(tmp_path / f"{name}.png")
+        assert imread(tmp_path / f"{name}.png")[:1000].std() > 0.05
+    with pytest.raises(lmkiln.UserError, match="no layer 3"):
+        model.inspect("a").save(tmp_path / "b.png", layer=3)
+    with pytest.raises(lmkiln.UserError, match="at most 1024"):
+        model.inspect([1] * 1025)
