@@ -37,9 +37,7 @@ def llama_cpp_engine(files, threads, precision, flash):
     quiet = llama.llama_log_callback(lambda *_: None)
     llama.llama_log_set(quiet, None)
     llama.llama_backend_init()
-    model = llama.llama_model_load_from_file(
-        str(files[precision]).encode(), llama.llama_model_default_params()
-    )
+    model = llama.llama_model_load_from_file(str(files[precision]).encode(), llama.llama_model_default_params())
     vocabulary, contexts = llama.llama_model_get_vocab(model), {"keeps the callback alive": quiet}
     sampler = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
     llama.llama_sampler_chain_add(sampler, llama.llama_sampler_init_top_k(TOP_K))
@@ -70,10 +68,7 @@ def llama_cpp_engine(files, threads, precision, flash):
                     row += 1
             batch.n_tokens, position = row, position + length
             assert llama.llama_decode(context, batch) == 0
-            pending = [
-                [llama.llama_sampler_sample(sampler, context, last)]
-                for last in range(length - 1, row, length)
-            ]
+            pending = [[llama.llama_sampler_sample(sampler, context, last)] for last in range(length - 1, row, length)]
             for (token,) in pending:
                 llama.llama_token_to_piece(vocabulary, token, piece, len(piece), 0, False)
             if step == 0:
@@ -91,9 +86,7 @@ def openvino_engine(files, threads):
 
     scheduler = genai.SchedulerConfig()
     scheduler.enable_prefix_caching, scheduler.max_num_batched_tokens = False, 512
-    pipeline = genai.LLMPipeline(
-        str(files["int8"]), "CPU", INFERENCE_NUM_THREADS=threads, scheduler_config=scheduler
-    )
+    pipeline = genai.LLMPipeline(str(files["int8"]), "CPU", INFERENCE_NUM_THREADS=threads, scheduler_config=scheduler)
     tokenizer = tokenizers.Tokenizer.from_file(str(files["hf"] / "tokenizer.json"))
 
     class Watcher(genai.StreamerBase):
@@ -124,9 +117,7 @@ def ctranslate2_engine(files, threads):
 
     folder = files["hf"].with_name("ctranslate2")
     if not folder.exists():
-        ctranslate2.converters.TransformersConverter(str(files["hf"])).convert(
-            str(folder), quantization="int8"
-        )
+        ctranslate2.converters.TransformersConverter(str(files["hf"])).convert(str(folder), quantization="int8")
     generator = ctranslate2.Generator(str(folder), compute_type="int8", intra_threads=threads)
     tokenizer = tokenizers.Tokenizer.from_file(str(files["hf"] / "tokenizer.json"))
 
@@ -165,9 +156,7 @@ def transformers_engine(files, threads):
             "attention_mask": torch.ones_like(ids),
         }
         watch = [lambda _, scores: first() or scores]
-        new = model.generate(
-            ids, min_new_tokens=count, max_new_tokens=count, logits_processor=watch, **options
-        )
+        new = model.generate(ids, min_new_tokens=count, max_new_tokens=count, logits_processor=watch, **options)
         tokenizer.batch_decode(new[:, ids.shape[1] :])
         return new[:, ids.shape[1] :].numel()
 

@@ -64,9 +64,7 @@ def random_checkpoint(name):
         tokenizer = Tokenizer.train(
             [first + second for first in words[::40] for second in words[::40]], spec.vocab_size
         )
-    tokenizer.backend.add_tokens(
-        [f"<{token}>" for token in range(tokenizer.backend.get_vocab_size(), spec.vocab_size)]
-    )
+    tokenizer.backend.add_tokens([f"<{token}>" for token in range(tokenizer.backend.get_vocab_size(), spec.vocab_size)])
     arrays = {
         name: random.standard_normal(shape, np.float32) * 0.02 + name.endswith("norm.weight")
         for name, shape in spec.tensors().items()
@@ -77,10 +75,7 @@ def random_checkpoint(name):
 
 
 def prepare(name, work):
-    files = {
-        kind: work / name / file
-        for kind, file in (("hf", "hf"), ("int8", "q8_0.gguf"), ("int4", "q4_0.gguf"))
-    }
+    files = {kind: work / name / file for kind, file in (("hf", "hf"), ("int8", "q8_0.gguf"), ("int4", "q4_0.gguf"))}
     source = PRETRAINED.get(name) or work / name / "lmkiln"
     if name in SHAPES and not source.exists():
         checkpoint.write_folder(source, random_checkpoint(name))
@@ -122,11 +117,7 @@ def measure(started, row, spec, rounds):
     def run(name):
         whole, after_first = started[name].time(prompts, count)
         speeds[name].append(
-            length / whole
-            if count == 1
-            else (count - 1) / after_first
-            if length > 100
-            else sequences * count / whole
+            length / whole if count == 1 else (count - 1) / after_first if length > 100 else sequences * count / whole
         )
 
     for name, engine in started.items():
@@ -150,9 +141,7 @@ def share_of_limit(row, spec, speed, threads):
         limit = limits.bandwidth(size, threads)
         return f"{size * speed / limit:.0%} of {limit / 1e9:.0f} GB/s"
     if row == "prompt of 512":
-        weights = sum(
-            len(entry.rows) * len(entry.columns) for name, entry in matrices.items() if name != "head.weight"
-        )
+        weights = sum(len(entry.rows) * len(entry.columns) for name, entry in matrices.items() if name != "head.weight")
         limit = limits.int8_peak(threads)
         return f"{2 * weights * speed / limit:.0%} of {limit / 1e12:.2f} TOP/s"
     return ""
@@ -198,19 +187,13 @@ def side_by_side(files, threads):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="+", default=["5m", *PRETRAINED], choices=[*PRETRAINED, *SHAPES])
-    parser.add_argument(
-        "--peers", nargs="*", default=["llama.cpp", "openvino", "ctranslate2", "transformers"]
-    )
+    parser.add_argument("--peers", nargs="*", default=["llama.cpp", "openvino", "ctranslate2", "transformers"])
     parser.add_argument("--rows", nargs="*", default=list(ROWS), choices=list(ROWS))
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument(
-        "--work", type=Path, default=Path("build/bench"), help="where the models' files are kept"
-    )
+    parser.add_argument("--work", type=Path, default=Path("build/bench"), help="where the models' files are kept")
     options = parser.parse_args()
     print(f"{options.threads} threads, {current_target().name}; tokens a second")
     for name in options.models:
@@ -218,11 +201,7 @@ def main():
         spec = open_checkpoint(source).spec
         print(f"\n{name}: {spec.num_parameters() / 1e6:.1f}M parameters", flush=True)
         for precision in ("int8", "int4"):
-            rows = [
-                row
-                for row in options.rows
-                if ROWS[row][3] == precision and sum(ROWS[row][1:3]) <= spec.context
-            ]
+            rows = [row for row in options.rows if ROWS[row][3] == precision and sum(ROWS[row][1:3]) <= spec.context]
             started = start_engines(files, precision, options) if rows else {}
             for row in rows:
                 speeds = measure(started, row, spec, options.rounds)

@@ -31,9 +31,7 @@ def _multiply(address, rounds):
     out = view(address, "i8")
     panel = out + 4 * TILE_ROWS * PANEL
     for _ in range(rounds):
-        quantised_tile(
-            TILE_ROWS, 8, (out, panel, panel + 20_480, _GROUPS * INPUT_GROUP_BYTES, _GROUPS, panel, 0)
-        )
+        quantised_tile(TILE_ROWS, 8, (out, panel, panel + 20_480, _GROUPS * INPUT_GROUP_BYTES, _GROUPS, panel, 0))
 
 
 def _best_seconds(work):
@@ -52,9 +50,7 @@ def bandwidth(size, threads):
     parts, rounds = aligned_zeros((threads, size // threads // 128 * 32)), max(4, 1_000_000_000 // size)
     parts += 1
     with ThreadPoolExecutor(threads) as pool:
-        ours = _best_seconds(
-            lambda: list(pool.map(lambda part: _read(part.ctypes.data, len(part), rounds), parts))
-        )
+        ours = _best_seconds(lambda: list(pool.map(lambda part: _read(part.ctypes.data, len(part), rounds), parts)))
     tensor = torch.from_numpy(parts)
     return parts.nbytes * rounds / min(ours, _best_seconds(lambda: [tensor.sum() for _ in range(rounds)]))
 
@@ -65,9 +61,7 @@ def int8_peak(threads):
     assert _GROUPS * group_bytes(8) < 20_480
     parts, rounds = aligned_zeros((threads, 32_768), np.uint8), 50_000
     with ThreadPoolExecutor(threads) as pool:
-        seconds = _best_seconds(
-            lambda: list(pool.map(lambda part: _multiply(part.ctypes.data, rounds), parts))
-        )
+        seconds = _best_seconds(lambda: list(pool.map(lambda part: _multiply(part.ctypes.data, rounds), parts)))
     matrix = torch.ones(2048, 2048, dtype=torch.int8)
     theirs = 2 * 2048**3 / _best_seconds(lambda: torch._int_mm(matrix, matrix))
     return max(theirs, threads * rounds * 2 * TILE_ROWS * PANEL * _GROUPS * GROUP / seconds)

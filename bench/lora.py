@@ -25,19 +25,14 @@ MODEL, RANK = "HuggingFaceTB/SmolLM2-135M-Instruct", 16
 
 def peft_speed(lessons, bfloat16, seconds):
     """Batches of four rows of like length, so that little is padding."""
-    base = transformers.AutoModelForCausalLM.from_pretrained(
-        MODEL, dtype=torch.bfloat16 if bfloat16 else torch.float32
-    )
-    model = peft.get_peft_model(
-        base, peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
-    ).train()
+    base = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16 if bfloat16 else torch.float32)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")).train()
     optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 1e-3)
     ordered, spans = sorted(lessons, key=lambda lesson: len(lesson[0])), []
     for first in np.random.default_rng(0).integers(len(ordered) - 4, size=1000):
         start, rows = time.perf_counter(), ordered[first : first + 4]
         tokens, learnt = (
-            torch.nn.utils.rnn.pad_sequence([torch.tensor(row[side]) for row in rows], True)
-            for side in (0, 1)
+            torch.nn.utils.rnn.pad_sequence([torch.tensor(row[side]) for row in rows], True) for side in (0, 1)
         )
         with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
             model(tokens, labels=tokens.masked_fill(~learnt, -100)).loss.backward()
@@ -51,31 +46,23 @@ def peft_speed(lessons, bfloat16, seconds):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sheet")
     parser.add_argument("--time", default="90s")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         model = lmkiln.train(options.sheet, Path(folder, "model"), base=MODEL, lora=RANK, time=options.time)
-        records = [
-            json.loads(line) for line in Path(folder, "model", "metrics.jsonl").read_text().splitlines()
-        ]
+        records = [json.loads(line) for line in Path(folder, "model", "metrics.jsonl").read_text().splitlines()]
     training, chat = model.checkpoint.manifest.training, ChatFormat(model.tokenizer)
     length, result = training["settings"]["sequence_length"], training["result"]
-    lessons = [
-        each
-        for row in read_conversations(Source.find(options.sheet), Columns())
-        for each in chat.lessons(row)
-    ]
+    lessons = [each for row in read_conversations(Source.find(options.sheet), Columns()) for each in chat.lessons(row)]
     lessons = [(ids[:length], learnt[:length]) for ids, learnt in lessons if any(learnt[:length])]
     packed = lmkiln.data.examples.pack(
         [lmkiln.data.examples.Example(*[np.array(ids)] * 2) for ids, _ in lessons], length
     )
     ours = (
         np.median([record["tokens_per_second"] for record in records if "loss" in record])
-        * packed.count
+        * packed.counted
         / packed.tokens.size
     )
     print(

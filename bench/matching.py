@@ -36,8 +36,7 @@ def quality(sheet, asked, off_topic):
         faq = lmkiln.load_faq(sheet, embedder=embedder)
         for form, typed in (("as written", str), ("without diacritics", without_diacritics)):
             near, far = (
-                faq.match(list(map(typed, texts)), top=1)
-                for texts in (questions, lmkiln.read_texts(off_topic))
+                faq.match(list(map(typed, texts)), top=1) for texts in (questions, lmkiln.read_texts(off_topic))
             )
             correct = np.array([result.matches[0].answer for result in near]) == right
             matched = [np.mean([result.matched for result in results]) for results in (near, far)]
@@ -73,9 +72,7 @@ def onnx_encoder(threads):
         for rows in np.array_split(order, len(order) // size):
             tokens = np.array([ids[row] + [0] * (len(ids[rows[-1]]) - len(ids[row])) for row in rows])
             mask = (tokens > 0).astype(np.int64)
-            states = session.run(
-                None, {"input_ids": tokens, "attention_mask": mask, "token_type_ids": 0 * mask}
-            )[0]
+            states = session.run(None, {"input_ids": tokens, "attention_mask": mask, "token_type_ids": 0 * mask})[0]
             vectors[rows] = np.einsum("btw,bt->bw", states, mask.astype(np.float32))
         return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
@@ -114,8 +111,7 @@ def scale(sentences):
     texts, random = lmkiln.read_texts(sentences), np.random.default_rng(0)
     halves = [(text[: len(text) // 2], text[len(text) // 2 :]) for text in texts]
     rows = [
-        [halves[a][0] + halves[b][1], row]
-        for row, (a, b) in enumerate(random.integers(len(texts), size=(100_000, 2)))
+        [halves[a][0] + halves[b][1], row] for row, (a, b) in enumerate(random.integers(len(texts), size=(100_000, 2)))
     ]
     with tempfile.TemporaryDirectory() as folder:
         with Path(folder, "faq.csv").open("w", encoding="utf-8", newline="") as file:

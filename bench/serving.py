@@ -79,9 +79,7 @@ def seconds(work, *arguments):
 
 def sixteen(port):
     with ThreadPoolExecutor(16) as pool:
-        return median(
-            pool.map(lambda messages: streamed(port, messages, 128)[0], [[question()] for _ in range(16)])
-        )
+        return median(pool.map(lambda messages: streamed(port, messages, 128)[0], [[question()] for _ in range(16)]))
 
 
 def turns(port):
@@ -95,9 +93,7 @@ def turns(port):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--llama-server", help="a natively built llama-server")
     options = parser.parse_args()
     name, files = prepare("smollm2", Path("build/bench"))

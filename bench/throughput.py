@@ -24,9 +24,7 @@ from lmkiln.training.ranks import Ranks
 
 SEQUENCES, LENGTH = 8, 256
 SPECS = {
-    "rotary": lmkiln.make_spec(
-        "rotary", vocab_size=8192, context=512, layers=4, width=256, heads=8, dropout=0.1
-    ),
+    "rotary": lmkiln.make_spec("rotary", vocab_size=8192, context=512, layers=4, width=256, heads=8, dropout=0.1),
     "gated": lmkiln.make_spec("gated", "small", vocab_size=16_384, context=512, dropout=0.1),
 }
 
@@ -41,9 +39,7 @@ def plain_step(model, batch, smoothing):
 
     def step():
         optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(
-            model(tokens).flatten(0, 1), targets, label_smoothing=smoothing
-        ).backward()
+        torch.nn.functional.cross_entropy(model(tokens).flatten(0, 1), targets, label_smoothing=smoothing).backward()
         optimizer.step()
 
     return step
@@ -53,9 +49,7 @@ def our_step(preset, spec):
     """With the settings that `train` would choose, Muon included."""
     device, threads, batch = torch.device("cpu"), usable_cores(), random_batch(spec)
     described = machine.describe(device, fast_precision(device), threads, Ranks(), timed=False)
-    brief = Brief(
-        described, None, preset, {}, {"steps": 1000, "batch_size": SEQUENCES, "sequence_length": LENGTH}
-    )
+    brief = Brief(described, None, preset, {}, {"steps": 1000, "batch_size": SEQUENCES, "sequence_length": LENGTH})
     settings = choose_settings(brief, spec, 10**9)
     learner = Learner(
         Objective(lmkiln.nn.Transformer(spec), settings.label_smoothing), settings, device, threads, Ranks()
@@ -94,17 +88,11 @@ def interleaved(contenders, rounds=3):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--residuals", action="store_true")
     if parser.parse_args().residuals:
-        kinds = [
-            kind for kind in lmkiln.Spec.model_fields["residual"].annotation.__args__ if kind != "post_norm"
-        ]
-        speeds = interleaved(
-            {kind: our_step("gated", SPECS["gated"].replace(residual=kind)) for kind in kinds}, 5
-        )
+        kinds = [kind for kind in lmkiln.Spec.model_fields["residual"].annotation.__args__ if kind != "post_norm"]
+        speeds = interleaved({kind: our_step("gated", SPECS["gated"].replace(residual=kind)) for kind in kinds}, 5)
         for kind, speed in speeds.items():
             print(f"{kind:9} {speed:7,.0f} tokens/s, {speeds['standard'] / speed - 1:+.0%} time a step")
         return

@@ -43,9 +43,7 @@ def run(folder, budget, seed, options):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpora", nargs="+", help="join several files with commas")
     parser.add_argument("--time", nargs="+", default=["30s"])
     parser.add_argument("--seeds", type=int, default=3)

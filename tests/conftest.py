@@ -58,9 +58,7 @@ def page(browser):
     tab.on("pageerror", problems.append)
     tab.on(
         "request",
-        lambda request: (
-            request.url.startswith(("file:", "data:", "http://127.0.0.1:")) or problems.append(request.url)
-        ),
+        lambda request: request.url.startswith(("file:", "data:", "http://127.0.0.1:")) or problems.append(request.url),
     )
     yield tab
     tab.close()

@@ -78,9 +78,7 @@ def specs(draw, widths=st.integers(4, 150), head_sizes=st.integers(1, 40), **fix
     return Spec(**settings | flags | fixed)
 
 
-TEXT = "".join(
-    f"The {a} {b} the {c}.\n" for a in ("fox", "dog", "café") for b in ("sees", "likes") for c in range(40)
-)
+TEXT = "".join(f"The {a} {b} the {c}.\n" for a in ("fox", "dog", "café") for b in ("sees", "likes") for c in range(40))
 
 
 @cache

@@ -29,9 +29,7 @@ class Server:
 def serving(*arguments, prelude="pass"):
     script = f"{prelude}; from lmkiln.cli import launch; launch()"
     command = [sys.executable, "-c", script, "serve", *map(str, arguments), "--port", "0"]
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, encoding="utf-8"
-    ) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, encoding="utf-8") as process:
         try:
             address = process.stdout.readline().strip()
             assert address, process.stderr.read()

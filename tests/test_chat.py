@@ -10,26 +10,20 @@ from lmkiln.tokenizer import Markers, Tokenizer
 
 
 def turns(*texts, system=None):
-    messages = [
-        {"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)
-    ]
+    messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
     return [{"role": "system", "content": system}] * bool(system) + messages
 
 
 def chat_format(template=None):
     tokenizer = Tokenizer.from_json(tiny_tokenizer().to_json())
     markers = (
-        chat_markers(tokenizer, with_history=True)
-        if template is None
-        else Markers(ends=(0,), chat_template=template)
+        chat_markers(tokenizer, with_history=True) if template is None else Markers(ends=(0,), chat_template=template)
     )
     return ChatFormat(Tokenizer(tokenizer.backend, markers))
 
 
 def learnt_text(chat, lesson):
-    return chat.tokenizer.decode(
-        [token for token, learnt in zip(*lesson, strict=True) if learnt], markers=True
-    )
+    return chat.tokenizer.decode([token for token, learnt in zip(*lesson, strict=True) if learnt], markers=True)
 
 
 def test_only_the_assistants_text_and_end_marker_are_learnt():
@@ -41,7 +35,9 @@ def test_only_the_assistants_text_and_end_marker_are_learnt():
 
 
 def test_a_template_that_rewrites_earlier_turns_gives_a_lesson_for_each():
-    template = "{% for m in messages %}{{ m.content if loop.revindex0 < 2 - add_generation_prompt else '.' }}{% endfor %}"
+    template = (
+        "{% for m in messages %}{{ m.content if loop.revindex0 < 2 - add_generation_prompt else '.' }}{% endfor %}"
+    )
     chat = chat_format(template)
     assert [learnt_text(chat, lesson) for lesson in chat.lessons(turns("a", "b", "c", "d"))] == [
         "b<|endoftext|>",
@@ -66,9 +62,7 @@ def test_a_template_cannot_leave_its_sandbox_and_its_failure_is_a_clear_error(te
 
 def test_a_long_chat_drops_its_oldest_turns_keeps_its_system_prompt_and_reuses_its_cache(monkeypatch):
     spec, read = tiny_spec(context=400), []
-    model = lmkiln.Model(
-        tiny_checkpoint(spec, chat_format().tokenizer), Runtime.choose(spec, "f32", "cpu", 1)
-    )
+    model = lmkiln.Model(tiny_checkpoint(spec, chat_format().tokenizer), Runtime.choose(spec, "f32", "cpu", 1))
     with model.scheduler.exclusive() as executor:
         run = executor.run
     monkeypatch.setattr(executor, "run", lambda chunks: read.append(len(chunks[0].inputs)) or run(chunks))
@@ -107,7 +101,5 @@ def test_a_pretrained_template_gives_the_ids_of_transformers():
 
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     for messages in (turns(" Xin chào!\n"), turns("a", "\n b 12", "c 🐕", system="Be brief.")):
-        expected = AutoTokenizer.from_pretrained(name).apply_chat_template(
-            messages, add_generation_prompt=True
-        )
+        expected = AutoTokenizer.from_pretrained(name).apply_chat_template(messages, add_generation_prompt=True)
         assert ChatFormat(open_tokenizer(name)).prompt(messages, 1000) == expected["input_ids"]

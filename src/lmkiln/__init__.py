@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lmkiln import nn
-    from lmkiln.api import compare, export, import_model, load, load_faq, read_texts, train
+    from lmkiln.api import compare, export, import_model, load, load_faq, load_speaker, read_texts, speak, train
     from lmkiln.engine.request import Generation
     from lmkiln.errors import UserError
     from lmkiln.model import Model
@@ -23,9 +23,11 @@ __all__ = [
     "import_model",
     "load",
     "load_faq",
+    "load_speaker",
     "make_spec",
     "nn",
     "read_texts",
+    "speak",
     "train",
 ]
 

@@ -16,6 +16,7 @@ from lmkiln.runtime import Runtime
 
 if TYPE_CHECKING:
     from lmkiln.match.faq import Faq
+    from lmkiln.speech.speaker import Speaker, Speech
 
 Name = str | PathLike[str]
 
@@ -39,16 +40,12 @@ def load(
     plugin: the file of modules that the model was trained with, if any. It is run.
     """
     opened = open_checkpoint(model)
-    loaded = Model(
-        opened, Runtime.choose(opened.spec, precision, device, threads, backend, plugin), prefix_cache
-    )
+    loaded = Model(opened, Runtime.choose(opened.spec, precision, device, threads, backend, plugin), prefix_cache)
     loaded.scheduler  # noqa: B018  # packs the weights now, and not in the first call
     return loaded
 
 
-def train(
-    data: Paths, out: Name, *, config: Name | None = None, quiet: bool = False, **options: Any
-) -> Model:
+def train(data: Paths, out: Name, *, config: Name | None = None, quiet: bool = False, **options: Any) -> Model:
     """Train a model on files, folders or globs, save it in the folder `out`, and return it.
 
     time: the budget for the whole call, as seconds or a text such as "45s" or "10m"; 60 s by default.
@@ -124,9 +121,7 @@ def load_faq(
     if str(embedder).lower() == "none" and embedder is not None:
         model = None
     else:
-        model = (
-            embedder if isinstance(embedder, Model) else load(embedder or DEFAULT_EMBEDDER, threads=threads)
-        )
+        model = embedder if isinstance(embedder, Model) else load(embedder or DEFAULT_EMBEDDER, threads=threads)
     return Faq(
         data,
         model,
@@ -134,6 +129,41 @@ def load_faq(
         encoding,
         threshold,
     )
+
+
+def load_speaker(
+    model: Name | None = None,
+    *,
+    codec: str | None = None,
+    precision: str = "f32",
+    device: str = "auto",
+    threads: int | None = None,
+) -> "Speaker":
+    """Open Bark: suno/bark-small by default, another hub id or transformers folder, or a folder of Suno's .pt files."""
+    from lmkiln.speech.files import open_bark
+    from lmkiln.speech.speaker import Speaker
+    from lmkiln.speech.voices import DEFAULT_MODEL
+
+    return Speaker(open_bark(str(model or DEFAULT_MODEL), codec), precision, device, threads)
+
+
+def speak(
+    text: str,
+    out: Name | None = None,
+    *,
+    model: Name | None = None,
+    voice: Name | None = None,
+    seed: int | None = None,
+    **options: Any,
+) -> "Speech":
+    """Say a text with Bark, and save it as the WAV file `out` if one is named. `options` are those of `load_speaker`."""
+    if out is not None:
+        checkpoint.refuse_existing(Path(out))
+    with notices():
+        speech = load_speaker(model, **options).speak(text, voice, seed=seed)
+    if out is not None:
+        speech.save(out)
+    return speech
 
 
 def read_texts(data: Paths, *, column: str | None = None, encoding: str | None = None) -> list[str]:
@@ -153,9 +183,7 @@ def import_model(
     from lmkiln.training.settings import normalise_keys
 
     settings = normalise_keys(model, "model")
-    checkpoint.write_folder(
-        Path(out), read_state_dict(Path(file), preset, open_tokenizer(tokenizer), settings)
-    )
+    checkpoint.write_folder(Path(out), read_state_dict(Path(file), preset, open_tokenizer(tokenizer), settings))
 
 
 def export(model: Name | Model, out: Name, *, format: str, precision: str | None = None) -> None:

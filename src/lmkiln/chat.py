@@ -41,9 +41,7 @@ def chat_markers(tokenizer: Tokenizer, with_history: bool) -> Markers:
     """
     markers = tokenizer.markers
     if markers.chat_template:
-        template = (
-            markers.chat_template.removeprefix(_LAST_QUESTION) if with_history else markers.chat_template
-        )
+        template = markers.chat_template.removeprefix(_LAST_QUESTION) if with_history else markers.chat_template
         return markers.model_copy(update={"chat_template": template})
     if {TURN_START, TURN_END} <= tokenizer.special.keys():
         template, ends = _CHATML, tuple(dict.fromkeys([tokenizer.special[TURN_END], *markers.ends]))
@@ -51,9 +49,7 @@ def chat_markers(tokenizer: Tokenizer, with_history: bool) -> Markers:
         template, ends = _PLAIN, markers.ends
     else:
         raise UserError("This tokenizer has no end marker, so a model could not learn where an answer stops.")
-    return Markers(
-        start=markers.start, ends=ends, chat_template=("" if with_history else _LAST_QUESTION) + template
-    )
+    return Markers(start=markers.start, ends=ends, chat_template=("" if with_history else _LAST_QUESTION) + template)
 
 
 def checked_messages(messages: str | Iterable[Mapping[str, Any]]) -> list[Message]:
@@ -88,9 +84,7 @@ class ChatFormat:
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
-        sandbox.filters["tojson"] = lambda value, indent=None: json.dumps(
-            value, ensure_ascii=False, indent=indent
-        )
+        sandbox.filters["tojson"] = lambda value, indent=None: json.dumps(value, ensure_ascii=False, indent=indent)
         sandbox.globals.update(
             raise_exception=_refuse, strftime_now=lambda form: datetime.datetime.now().strftime(form)
         )
@@ -132,17 +126,13 @@ class ChatFormat:
             if len(tokens) <= room:
                 return tokens
         # Turns go a third of the room at a time, so that the next replies can still reuse the cache.
-        lengths = (
-            len(ids) + 4 for ids in self.tokenizer.encode_all([message["content"] for message in messages])
-        )
+        lengths = (len(ids) + 4 for ids in self.tokenizer.encode_all([message["content"] for message in messages]))
         before = [0, *accumulate(lengths)]
-        users = [
-            index for index in range(len(system), len(messages)) if messages[index]["role"] == "user"
-        ] or [len(system)]
+        users = [index for index in range(len(system), len(messages)) if messages[index]["role"] == "user"] or [
+            len(system)
+        ]
         firsts = {before[index] * 3 // room: index for index in reversed(users)}
-        starts = sorted(
-            {index for index in firsts.values() if before[-1] - before[index] < 2 * room} | {users[-1]}
-        )
+        starts = sorted({index for index in firsts.values() if before[-1] - before[index] < 2 * room} | {users[-1]})
         for start in starts:
             tokens = self.encode(self.render([*system, *messages[start:]], True))
             if len(tokens) <= room:
@@ -166,11 +156,7 @@ class ChatFormat:
                 )
             answer = answered[len(asking) :]
             end = next(
-                (
-                    found
-                    for found in self._marker.finditer(answer)
-                    if self.tokenizer.special[found[0]] in ends
-                ),
+                (found for found in self._marker.finditer(answer) if self.tokenizer.special[found[0]] in ends),
                 None,
             )
             answer = answer[: end.end()] if end else answer + self._names["eos_token"]

@@ -94,9 +94,7 @@ def write_description(folder: Path, manifest: Manifest, tokenizer: Tokenizer) ->
     storage.write_text(folder / TOKENIZER, tokenizer.to_json())
 
 
-def write_tensors(
-    path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str] | None = None
-) -> None:
+def write_tensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str] | None = None) -> None:
     with storage.replacing(path) as partial:
         try:
             save_file({name: np.ascontiguousarray(tensors[name]) for name in tensors}, partial, metadata)
@@ -113,9 +111,7 @@ def write_folder(folder: Path, checkpoint: Checkpoint) -> None:
 
 def refuse_existing(path: Path, unless_empty_folder: bool = False) -> None:
     if path.exists() and not (unless_empty_folder and path.is_dir() and not any(path.iterdir())):
-        raise UserError(
-            f"{path} already exists, and nothing is overwritten. Name another --out, or delete it."
-        )
+        raise UserError(f"{path} already exists, and nothing is overwritten. Name another --out, or delete it.")
 
 
 @contextmanager

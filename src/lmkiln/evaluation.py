@@ -32,24 +32,16 @@ def evaluate(
     if column is None and (pairs := sheets.read_pairs(source, columns)):
         return _similarity(pairs, embed)
     if not checkpoint.spec.causal:
-        raise UserError(
-            f"{checkpoint.name} is an encoder. Measure it on scored pairs, or on matching with --faq."
-        )
+        raise UserError(f"{checkpoint.name} is an encoder. Measure it on scored pairs, or on matching with --faq.")
     if not sheets.holds_conversations(source, columns):
-        return _likelihood(
-            scheduler, checkpoint, [ScoredText.of(checkpoint.tokenizer, stream_documents(source))]
-        )
+        return _likelihood(scheduler, checkpoint, [ScoredText.of(checkpoint.tokenizer, stream_documents(source))])
     if not checkpoint.tokenizer.markers.chat_template:
-        raise UserError(
-            f"{checkpoint.name} has no chat template to answer with. Name a --column to score as text."
-        )
+        raise UserError(f"{checkpoint.name} has no chat template to answer with. Name a --column to score as text.")
     chat, texts = ChatFormat(checkpoint.tokenizer), []
     for conversation in sheets.read_conversations(source, columns):
         for ids, learnt in chat.lessons(conversation):
             tokens, counted = np.array(ids), np.array(learnt)
-            texts.append(
-                ScoredText(tokens, counted, len(chat.tokenizer.decode(tokens[counted].tolist()).encode()))
-            )
+            texts.append(ScoredText(tokens, counted, len(chat.tokenizer.decode(tokens[counted].tolist()).encode())))
     return _likelihood(scheduler, checkpoint, texts)
 
 

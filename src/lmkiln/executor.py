@@ -54,9 +54,7 @@ def check_chunk(spec: Spec, chunk: Chunk, whole: bool = True) -> None:
             raise UserError(f"Embeddings must have the shape (count, {spec.width}), not {inputs.shape}.")
     elif count and (min(inputs) < 0 or max(inputs) >= spec.vocab_size):
         wrong = next(token for token in inputs if not 0 <= token < spec.vocab_size)
-        raise UserError(
-            f"The token id {wrong} is outside this model's vocabulary, 0 to {spec.vocab_size - 1}."
-        )
+        raise UserError(f"The token id {wrong} is outside this model's vocabulary, 0 to {spec.vocab_size - 1}.")
     if not whole:
         return
     if not count or not 0 <= outputs <= count or start < 0:

@@ -78,9 +78,7 @@ class Model:
     def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Generation: ...  # type: ignore[overload-overlap]
 
     @overload
-    def generate(
-        self, prompt: Sequence[Prompt], **options: Unpack[GenerationOptions]
-    ) -> list[Generation]: ...
+    def generate(self, prompt: Sequence[Prompt], **options: Unpack[GenerationOptions]) -> list[Generation]: ...
 
     def generate(self, prompt: Any, **options: Unpack[GenerationOptions]) -> Generation | list[Generation]:
         """Continue a prompt, or a list of prompts as one batch. Each gets the reply that it would get alone."""
@@ -105,9 +103,7 @@ class Model:
     ) -> Generation: ...
 
     @overload
-    def chat(
-        self, messages: Messages, stream: Literal[True], **options: Unpack[GenerationOptions]
-    ) -> Stream: ...
+    def chat(self, messages: Messages, stream: Literal[True], **options: Unpack[GenerationOptions]) -> Stream: ...
 
     def chat(
         self, messages: Messages, stream: bool = False, **options: Unpack[GenerationOptions]
@@ -133,9 +129,7 @@ class Model:
 
     def chat_prompt(self, messages: Messages, max_tokens: int | None = None) -> list[int]:
         """The ids that ask for a reply, leaving some of the context for it."""
-        reserved = min(
-            _within(max_tokens, "max_tokens", MOST_TOKENS) or DEFAULT_MAX_TOKENS, self.spec.context // 3
-        )
+        reserved = min(_within(max_tokens, "max_tokens", MOST_TOKENS) or DEFAULT_MAX_TOKENS, self.spec.context // 3)
         return self.chat_format.prompt(checked_messages(messages), self.spec.context - reserved)
 
     def request(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Request:
@@ -172,9 +166,7 @@ class Model:
         """Checked ids. An empty prompt stands for the start of a document."""
         if isinstance(prompt, str) and len(prompt) > MOST_TOKENS:
             raise UserError(f"The prompt has {len(prompt):,} characters, and the limit is {MOST_TOKENS:,}.")
-        tokens = (
-            self.tokenizer.encode(prompt, framed=True, markers=markers) if isinstance(prompt, str) else prompt
-        )
+        tokens = self.tokenizer.encode(prompt, framed=True, markers=markers) if isinstance(prompt, str) else prompt
         return self._checked(tokens) or [self.tokenizer.start]
 
     def _checked(self, tokens: Iterable[Any]) -> list[int]:
@@ -243,8 +235,14 @@ class Model:
 
         tokens = self.prompt_tokens(text)
         capture.check_length(self.spec, len(tokens))
-        about = (self.tokenizer.readable(tokens), self.short_name, self.spec, self.tokenizer)
-        return Inspection(*vars(capture.capture(self.module, tokens)).values(), *about)
+        seen = vars(capture.capture(self.module, tokens))
+        return Inspection(
+            **seen,
+            tokens=self.tokenizer.readable(tokens),
+            title=self.short_name,
+            spec=self.spec,
+            tokenizer=self.tokenizer,
+        )
 
     @property
     def short_name(self) -> str:

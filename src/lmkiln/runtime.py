@@ -38,14 +38,16 @@ class Runtime:
         threads: int | None,
         backend: str | None = None,
         plugin: str | PathLike[str] | None = None,
+        heavy: bool = False,
     ) -> "Runtime":
+        """`heavy` work is worth starting a GPU for, whatever the model's size."""
         if precision is not None and precision not in PRECISIONS:
             raise unknown("precision", precision, PRECISIONS)
         if backend is not None and backend not in BACKENDS:
             raise unknown("backend", backend, BACKENDS)
         needs_torch = backend == "torch" or bool(spec.plugins or plugin)
         needs_numba, threads = backend == "numba" or precision in ("int8", "int4"), resolve_threads(threads)
-        large = spec.num_parameters() >= _WORTH_A_GPU and has_nvidia_driver() and not needs_numba
+        large = (heavy or spec.num_parameters() >= _WORTH_A_GPU) and has_nvidia_driver() and not needs_numba
         if check_device(device) == "auto" and not (needs_torch or large):
             device = "cpu"
         if device != "cpu" or needs_torch:

@@ -16,9 +16,7 @@ class Sampling(BaseModel):
     top_k: Annotated[int, Field(ge=0, lt=1 << 31)] = 40  # 0 keeps all
     top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
     min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
-    repetition_penalty: Annotated[float, Field(ge=1e-3, le=1e3)] = (
-        1.0  # on every token so far, prompt included
-    )
+    repetition_penalty: Annotated[float, Field(ge=1e-3, le=1e3)] = 1.0  # on every token so far, prompt included
 
     def replace(self, **changes: Any) -> "Sampling":
         """A checked copy with the settings that are not None."""

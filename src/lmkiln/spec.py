@@ -38,9 +38,7 @@ class Spec(BaseModel):
     rotary_divisors: tuple[Annotated[float, Field(gt=0)], ...] = ()  # slow each frequency, for long contexts
     rotary_gain: Annotated[float, Field(gt=0)] = 1.0
     mlp: Literal["swiglu", "gelu", "gelu_tanh", "relu2"] = "swiglu"
-    mlp_width: Annotated[int, Field(ge=1, le=1 << 18)] = Field(
-        default_factory=lambda given: _mlp_width(given)
-    )
+    mlp_width: Annotated[int, Field(ge=1, le=1 << 18)] = Field(default_factory=lambda given: _mlp_width(given))
     norm_bias: bool = False
     qkv_bias: bool = False
     out_bias: bool = False
@@ -50,9 +48,7 @@ class Spec(BaseModel):
     residual: Literal["standard", "post_norm", "gated", "full", "block", "delta"] = "standard"
     # Layers in a group for "gated"; sublayers in a block for "block", where about 8 blocks are advised.
     block_size: Size = Field(
-        default_factory=lambda given: (
-            max(2, -(-given.get("layers", 1) // 4)) if given.get("residual") == "block" else 4
-        )
+        default_factory=lambda given: max(2, -(-given.get("layers", 1) // 4)) if given.get("residual") == "block" else 4
     )
     # Set from a plug-in file: the parts that it replaces, and the tensors that they have.
     plugins: tuple[Literal["attention", "mlp", "norm", "residual"], ...] = ()
@@ -103,9 +99,7 @@ class Spec(BaseModel):
 
     def earlier_layers(self, sublayer: int) -> int:
         """How many layer outputs the gated residual mixes at this sublayer: those of its group so far."""
-        return (
-            sublayer // 2 % self.block_size if self.residual == "gated" and sublayer < 2 * self.layers else 0
-        )
+        return sublayer // 2 % self.block_size if self.residual == "gated" and sublayer < 2 * self.layers else 0
 
     @property
     def block_sublayers(self) -> int:
@@ -124,7 +118,7 @@ class Spec(BaseModel):
         periods = (self.rotary_base ** exponents.astype(np.float64)).astype(np.float32)
         frequencies = 1 / periods / np.array(self.rotary_divisors or 1, np.float32)
         angles = np.outer(np.arange(self.context, dtype=np.float32), frequencies)
-        return np.hstack([np.cos(angles), np.sin(angles)]) * np.float32(self.rotary_gain)
+        return np.asarray(self.rotary_gain * np.hstack([np.cos(angles), np.sin(angles)]), np.float32)
 
     def tensors(self) -> dict[str, Shape]:
         """The name and shape of every weight. Matrices are (outputs, inputs)."""

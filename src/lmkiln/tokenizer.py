@@ -160,10 +160,7 @@ class Tokenizer:
             [text[: 200 * limit] if isinstance(text, str) else text for text in texts], framed=True
         )
         closing = int(len(self.encode("", framed=True)) > 1)
-        cut = [
-            ids if len(ids) <= limit else ids[: limit - closing] + ids[len(ids) - closing :]
-            for ids in encoded
-        ]
+        cut = [ids if len(ids) <= limit else ids[: limit - closing] + ids[len(ids) - closing :] for ids in encoded]
         return [ids or [self.start] for ids in cut], sum(len(ids) > limit for ids in encoded)
 
     def _checked(self, text: str) -> str:
@@ -184,11 +181,7 @@ class Tokenizer:
     def token_bytes(self, token: int) -> bytes:
         """What one token stands for, which may be only part of a character."""
         spelling = self.backend.id_to_token(token) or ""
-        if (
-            self.byte_level
-            and spelling not in self.special
-            and all(letter in _BYTE_OF for letter in spelling)
-        ):
+        if self.byte_level and spelling not in self.special and all(letter in _BYTE_OF for letter in spelling):
             return bytes(map(_BYTE_OF.__getitem__, spelling))
         byte = re.fullmatch(r"<0x([0-9A-F]{2})>", spelling)
         return bytes.fromhex(byte[1]) if byte else spelling.replace("▁", " ").encode()
@@ -197,8 +190,7 @@ class Tokenizer:
         """A piece of text for each token of a sequence. A character goes with the token that completes it."""
         decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
         return [
-            decoder.decode(self.token_bytes(token), final=place == len(tokens))
-            for place, token in enumerate(tokens, 1)
+            decoder.decode(self.token_bytes(token), final=place == len(tokens)) for place, token in enumerate(tokens, 1)
         ]
 
 

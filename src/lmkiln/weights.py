@@ -44,6 +44,11 @@ class Weights(Mapping[str, np.ndarray]):
         shapes = {name: self.shapes[original] for name, original in originals.items()}
         return Weights(shapes, lambda name: self.read(originals[name]), self.identity)
 
+    def under(self, prefix: str) -> "Weights":
+        """The tensors whose names start with `prefix`, without it."""
+        shapes = {name.removeprefix(prefix): shape for name, shape in self.shapes.items() if name.startswith(prefix)}
+        return Weights(shapes, lambda name: self.read(prefix + name), self.identity)
+
     def require(self, name: str, shape: Shape | None, source: object) -> Shape:
         if name not in self.shapes:
             raise UserError(f"{source} lacks the tensor {name}.")

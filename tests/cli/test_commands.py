@@ -19,9 +19,7 @@ FAQ = Path(__file__).parents[2] / "examples" / "faq.csv"
 @pytest.fixture(scope="module")
 def bot(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bot")
-    sheet = written(
-        folder / "faq.csv", "question,answer\nHello?,Tiếng Việt 你好\nWho invented the telephone?,Nobody\n"
-    )
+    sheet = written(folder / "faq.csv", "question,answer\nHello?,Tiếng Việt 你好\nWho invented the telephone?,Nobody\n")
     lmkiln.train(sheet, folder / "model", steps=120, model={"layers": 1, "width": 64})
     return folder / "model"
 
@@ -42,9 +40,7 @@ def test_train_eval_generate_and_export(cli, tmp_path):
         and "2 layers, width 96" in notices
         and "Muon at 0.01," in notices
     )
-    assert json.loads(cli("eval", model, text, "--json")[1]) == lmkiln.load(model, precision="f32").evaluate(
-        text
-    )
+    assert json.loads(cli("eval", model, text, "--json")[1]) == lmkiln.load(model, precision="f32").evaluate(text)
     expected = lmkiln.load(model).generate("-x", max_tokens=9, seed=3, stop=["[", "zz"])
     flags = ("-x", "--max-tokens", 9, "--seed", 3, "--stop", "[", "--stop", "zz")
     assert cli("generate", model, *flags)[1] == expected.text + "\n"
@@ -83,9 +79,7 @@ def test_train_eval_generate_and_export(cli, tmp_path):
         ("trian", "trian"),
     ],
 )
-def test_a_mistake_exits_with_2_and_one_message_and_changes_nothing(
-    cli, command, message, tmp_path, monkeypatch
-):
+def test_a_mistake_exits_with_2_and_one_message_and_changes_nothing(cli, command, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     written(tmp_path / "a.txt", english(3000))
     written(tmp_path / "future" / "lmkiln.json", '{"format_version": 99}')
@@ -105,7 +99,9 @@ def test_any_script_passes_through_a_pipe_in_any_locale(bot):
 
 
 def test_help_imports_nothing_heavy():
-    script = "import sys, lmkiln.cli; lmkiln.cli.main(['train', '--help']); print({'torch', 'numpy'} & set(sys.modules))"
+    script = (
+        "import sys, lmkiln.cli; lmkiln.cli.main(['train', '--help']); print({'torch', 'numpy'} & set(sys.modules))"
+    )
     output = subprocess.check_output([sys.executable, "-c", script], encoding="utf-8")
     assert "lmkiln train book.txt" in output and output.endswith("set()\n")
 
@@ -124,9 +120,7 @@ def test_a_faq_chat_gives_stored_answers_and_writes_its_own_only_when_asked(cli,
 
 def test_match_embed_and_eval_of_matching(cli, bot, tmp_path):
     queries = written(tmp_path / "q.txt", "can i bring my dog\n\nzzz\n")
-    lines = cli("match", FAQ, "--queries", queries, "--embedder", "none", "--top", 1, "--json")[
-        1
-    ].splitlines()
+    lines = cli("match", FAQ, "--queries", queries, "--embedder", "none", "--top", 1, "--json")[1].splitlines()
     best = {
         "question": "Can I bring my dog?",
         "answer": "Only assistance dogs, because of the clay dust.",
@@ -135,8 +129,6 @@ def test_match_embed_and_eval_of_matching(cli, bot, tmp_path):
     assert json.loads(lines[0]) == {"query": "can i bring my dog", "matched": True, "matches": [best]}
     assert len(lines) == 2 and not json.loads(lines[1])["matched"]
     cli("embed", bot, queries, "--out", tmp_path / "v.npy")
-    np.testing.assert_array_equal(
-        np.load(tmp_path / "v.npy"), lmkiln.load(bot).embed(["can i bring my dog", "zzz"])
-    )
+    np.testing.assert_array_equal(np.load(tmp_path / "v.npy"), lmkiln.load(bot).embed(["can i bring my dog", "zzz"]))
     asked = written(tmp_path / "t.csv", f'question,answer\nmy dog,"{best["answer"]}"\nsell clay,wrong\n')
     assert json.loads(cli("eval", "none", asked, "--faq", FAQ, "--json")[1])["accuracy"] == 0.5

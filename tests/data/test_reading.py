@@ -11,18 +11,14 @@ from saved_files import as_parquet, delimited, workbook, written
 from lmkiln import UserError
 from lmkiln.data.documents import END, Source, stream_documents
 
-PORTUGUESE = (
-    "Não há coração que não sinta a emoção de uma canção à noite.\nA avó pôs o pão na mesa — é verdade!\n" * 4
-)
+PORTUGUESE = "Não há coração que não sinta a emoção de uma canção à noite.\nA avó pôs o pão na mesa — é verdade!\n" * 4
 VIETNAMESE = "Tiếng Việt là ngôn ngữ của người Việt và là ngôn ngữ chính thức tại Việt Nam.\n" * 4
 CHINESE = "汉语是世界上使用人数最多的语言之一，也是联合国的正式语言。\n" * 4
 TEXTS = ['He said "hi", then; left', "two\nlines", "007", "NA", "Việt 🐕 | tab\there"]
 
 
 def documents(*paths, **options):
-    return [
-        part.decode() for part in b"".join(stream_documents(Source.find(paths, **options))).split(END)[:-1]
-    ]
+    return [part.decode() for part in b"".join(stream_documents(Source.find(paths, **options))).split(END)[:-1]]
 
 
 def as_cp1258(text):
@@ -31,8 +27,7 @@ def as_cp1258(text):
     letters = (unicodedata.normalize("NFD", letter) for letter in text)
     split = ("".join(sorted(parts, key=tones.__contains__)) for parts in letters)
     return "".join(
-        unicodedata.normalize("NFC", parts.rstrip(tones)) + parts[len(parts.rstrip(tones)) :]
-        for parts in split
+        unicodedata.normalize("NFC", parts.rstrip(tones)) + parts[len(parts.rstrip(tones)) :] for parts in split
     ).encode("cp1258")
 
 

@@ -25,21 +25,17 @@ def turns(speaker, text, names):
 
 FILES = {
     "clean.csv": delimited([["question", "answer"], *PAIRS]),
-    "excel.csv": delimited(
-        [["Our FAQ"], [], ["Question", "Answer"], PAIRS[0], [], *PAIRS[1:]], delimiter=";"
-    ).encode("utf-8-sig"),
+    "excel.csv": delimited([["Our FAQ"], [], ["Question", "Answer"], PAIRS[0], [], *PAIRS[1:]], delimiter=";").encode(
+        "utf-8-sig"
+    ),
     "vietnamese.xlsx": workbook(
         faq=[["Hỏi đáp"], ["STT", "Câu hỏi", "Câu trả lời"], *([n, *pair] for n, pair in enumerate(PAIRS))],
         notes=[["to do"], ["more"]],
     ),
     "completion.jsonl": "\n".join(map(json.dumps, records("prompt", "completion"))),
-    "instruction.parquet": as_parquet(
-        [record | {"context": ""} for record in records("instruction", "response")]
-    ),
+    "instruction.parquet": as_parquet([record | {"context": ""} for record in records("instruction", "response")]),
     "input.json": json.dumps(records("input", "output")),
-    "messages.parquet": as_parquet(
-        [{"messages": row} for row in turns("role", "content", ("user", "assistant"))]
-    ),
+    "messages.parquet": as_parquet([{"messages": row} for row in turns("role", "content", ("user", "assistant"))]),
     "messages.csv": delimited(
         [
             ["id", "messages"],
@@ -65,9 +61,7 @@ def test_every_layout_gives_the_same_pairs(name, tmp_path):
 def test_other_headers_are_named_and_incomplete_rows_are_counted(tmp_path, caplog):
     path = written(
         tmp_path / "a.csv",
-        delimited(
-            [["Kysymys", "Vastaus", "Context"], *([*pair, "More"] for pair in PAIRS), ["Why?", "", ""]]
-        ),
+        delimited([["Kysymys", "Vastaus", "Context"], *([*pair, "More"] for pair in PAIRS), ["Why?", "", ""]]),
     )
     with pytest.raises(UserError, match="--question-column and --answer-column: kysymys, vastaus"):
         conversations(path)
@@ -85,8 +79,7 @@ def test_a_question_is_never_on_both_sides_however_it_is_spelt():
     questions = [form for number in range(300) for form in spellings(f"Bệnh số {number} là gì?")]
     chosen = examples.held_out(questions)
     sides = [
-        {folded(question) for question, out in zip(questions, chosen, strict=True) if out == side}
-        for side in (0, 1)
+        {folded(question) for question, out in zip(questions, chosen, strict=True) if out == side} for side in (0, 1)
     ]
     assert len(sides[1]) == 9 and sides[0].isdisjoint(sides[1])
     assert "benh so 7 la gi" in questions and folded("ĐẸP?") == "dep" and folded("किताब") != folded("कताब")

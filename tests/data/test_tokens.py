@@ -13,9 +13,9 @@ from lmkiln.data.batches import TextBatches
 from lmkiln.data.documents import END, Source
 from lmkiln.tokenizer import Tokenizer
 
-AWKWARD = st.lists(
-    st.sampled_from([*"ab1 \n\t.'sé你\u00a0\u3000\u0301\u2028\x85à", "  ", "the", "<|endoftext|>"])
-).map("".join)
+AWKWARD = st.lists(st.sampled_from([*"ab1 \n\t.'sé你\u00a0\u3000\u0301\u2028\x85à", "  ", "the", "<|endoftext|>"])).map(
+    "".join
+)
 
 
 def corpus_of(path, text, **options):
@@ -96,11 +96,7 @@ def test_a_corpus_holds_its_text_exactly_and_is_cached_by_content(tmp_path, monk
     everything = np.ones(len(first.hashes), bool)
     assert b"".join(first.read(everything)) == text.encode() + END
     assert all(text.encode()[:end].decode() for end in first.bounds[1:])
-    assert (
-        corpus_of(tmp_path / "b.txt", text).path
-        == first.path
-        != corpus_of(tmp_path / "a.txt", text + ".").path
-    )
+    assert corpus_of(tmp_path / "b.txt", text).path == first.path != corpus_of(tmp_path / "a.txt", text + ".").path
     first.path.write_bytes(first.path.read_bytes().replace(b"the", b"xxx"))
     assert b"".join(corpus_of(tmp_path / "a.txt", text).read(everything)) == text.encode() + END
 

@@ -13,9 +13,7 @@ import lmkiln
 @pytest.mark.parametrize(("preset", "causal"), [("rotary", True), ("gpt2", False)])
 def test_a_vector_is_the_mean_final_state_whatever_is_read_with_it(preset, causal, backend):
     model = tiny_model(preset, backend=backend, causal=causal, context=700)
-    texts = [
-        random_tokens(model.spec, length, seed=length).tolist() for length in (1, 20, 600, *range(2, 40))
-    ]
+    texts = [random_tokens(model.spec, length, seed=length).tolist() for length in (1, 20, 600, *range(2, 40))]
     expected = [random_model(model.spec).hidden(torch.tensor([text]))[0].mean(0).detach() for text in texts]
     np.testing.assert_allclose(model.embed(texts), expected, atol=1e-4)
 
@@ -31,18 +29,13 @@ def test_in_int8_a_vector_is_the_same_to_the_bit_alone_and_in_a_batch():
 def test_a_sentence_encoder_follows_its_own_pooling_and_length(mode, tmp_path):
     torch.manual_seed(0)
     shape = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 70}
-    bert = (
-        BertModel(BertConfig(vocab_size=300, max_position_embeddings=40, **shape))
-        .eval()
-        .requires_grad_(False)
-    )
+    bert = BertModel(BertConfig(vocab_size=300, max_position_embeddings=40, **shape)).eval().requires_grad_(False)
     for weight in bert.parameters():
         weight += 0.2 * torch.randn_like(weight)
     bert.save_pretrained(tmp_path)
     (tmp_path / "1_Pooling").mkdir()
     stages = [
-        {"type": f"sentence_transformers.models.{name}", "path": f"1_{name}"}
-        for name in ("Pooling", "Normalize")
+        {"type": f"sentence_transformers.models.{name}", "path": f"1_{name}"} for name in ("Pooling", "Normalize")
     ]
     files = {"modules.json": stages, "1_Pooling/config.json": {f"pooling_mode_{mode}": True}}
     for name, content in (files | {"sentence_bert_config.json": {"max_seq_length": 9}}).items():
@@ -71,6 +64,4 @@ def test_minilm_gives_the_vectors_of_transformers(name, length):
     states = AutoModel.from_pretrained(name)(**inputs).last_hidden_state.detach()
     expected = torch.nn.functional.normalize((states * inputs.attention_mask[..., None]).sum(1)).numpy()
     for precision, least in (("f32", 0.9999), ("int8", 0.995)):
-        assert (lmkiln.load(name, precision=precision).embed(texts, normalize=True) * expected).sum(
-            1
-        ).min() > least
+        assert (lmkiln.load(name, precision=precision).embed(texts, normalize=True) * expected).sum(1).min() > least

@@ -37,9 +37,7 @@ def test_the_window_slides_and_a_cut_prompt_is_reported(preset, backend, caplog)
     model = tiny_model(preset, backend=backend, context=16)
     prompts = [random_tokens(model.spec, length).tolist() for length in (15, 16, 17)]
     results = model.generate(prompts, max_tokens=40, **GREEDY)
-    assert [result.tokens for result in results] == [
-        greedy_by_hand(model.spec, prompt, 40) for prompt in prompts
-    ]
+    assert [result.tokens for result in results] == [greedy_by_hand(model.spec, prompt, 40) for prompt in prompts]
     assert [result.prompt_tokens_cut for result in results] == [0, 0, 1]
     assert [record.message for record in caplog.records if "cut" in record.message] == [
         "The prompt has 17 tokens and the context is 16, so its first 1 were cut."
@@ -49,9 +47,7 @@ def test_the_window_slides_and_a_cut_prompt_is_reported(preset, backend, caplog)
 @pytest.mark.parametrize("preset", ["kiln", "gpt2"])
 def test_seeded_replies_are_the_same_alone_batched_streamed_and_from_threads(preset):
     model = tiny_model(preset, "int8", context=1400)
-    prompts = [
-        random_tokens(model.spec, length, seed=length).tolist() for length in (1, 20, 1200, *range(2, 70))
-    ]
+    prompts = [random_tokens(model.spec, length, seed=length).tolist() for length in (1, 20, 1200, *range(2, 70))]
     options = {"max_tokens": 12, "seed": 5, "ignore_eos": True, "temperature": 1.5}
     fresh = tiny_model(preset, "int8", context=1400, prefix_cache=False)
     alone = [fresh.generate(prompt, **options) for prompt in prompts]
@@ -60,9 +56,7 @@ def test_seeded_replies_are_the_same_alone_batched_streamed_and_from_threads(pre
         streamed = pool.map(lambda prompt: "".join(model.stream(prompt, **options)), prompts)
         logits = pool.map(model.logits, prompts[:8])
         assert list(streamed) == [result.text for result in alone]
-        assert all(
-            (rows == fresh.logits(prompt)).all() for rows, prompt in zip(logits, prompts, strict=False)
-        )
+        assert all((rows == fresh.logits(prompt)).all() for rows, prompt in zip(logits, prompts, strict=False))
     assert fresh.generate(prompts[1], **options | {"seed": 6}) != alone[1]
 
 
@@ -151,14 +145,10 @@ def test_characters_that_come_a_byte_at_a_time_stream_whole():
     assert [stream.add(token) for token in tokens] == ["", "", "ệ", "", "", "你", "", "", "", "🌍"]
 
 
-@pytest.mark.parametrize(
-    "options", [{"temperature": 1e-4}, {"top_p": 1e-4}, {"top_k": 1}, {"top_k": 0, "min_p": 1}]
-)
+@pytest.mark.parametrize("options", [{"temperature": 1e-4}, {"top_p": 1e-4}, {"top_k": 1}, {"top_k": 0, "min_p": 1}])
 def test_extreme_settings_on_an_empty_prompt_are_greedy(options):
     model = tiny_model()
-    assert model.generate("", max_tokens=8, ignore_eos=True, **options).tokens == greedy_by_hand(
-        model.spec, [0], 8
-    )
+    assert model.generate("", max_tokens=8, ignore_eos=True, **options).tokens == greedy_by_hand(model.spec, [0], 8)
 
 
 def test_logprobs_are_the_models_own():
@@ -201,9 +191,7 @@ def test_ctrl_c_interrupts_and_the_model_goes_on_working():
 def test_idle_threads_sleep():
     tiny_model().generate([3], max_tokens=20)
     time.sleep(0.2)
-    stacks = [
-        sys._current_frames()[thread.ident] for thread in threading.enumerate() if thread.name == "lmkiln-cpu"
-    ]
+    stacks = [sys._current_frames()[thread.ident] for thread in threading.enumerate() if thread.name == "lmkiln-cpu"]
     assert stacks and all(frame.f_code.co_name == "wait" for frame in stacks)
 
 

@@ -35,9 +35,7 @@ def exported(tokenizer, tmp_path):
         spec = tiny_spec(preset, **{"vocab_size": 520, "context": 64, "width": 128, "heads": 8} | settings)
         checkpoint = tiny_checkpoint(spec, tokenizer, random_weights(spec))
         write_gguf(checkpoint, tmp_path / "model.gguf", precision)
-        return lmkiln.Model(
-            checkpoint, replace(lmkiln.load(tmp_path / "model.gguf").runtime, precision="f32")
-        )
+        return lmkiln.Model(checkpoint, replace(lmkiln.load(tmp_path / "model.gguf").runtime, precision="f32"))
 
     return run
 
@@ -68,26 +66,18 @@ def their_logits(path):
 def test_llama_cpp_and_our_reader_give_our_logits(exported, preset, settings, tmp_path):
     expected = exported(preset, **settings).logits(TOKENS)
     # llama.cpp takes GELU from a table of float16 values.
-    np.testing.assert_allclose(
-        their_logits(tmp_path / "model.gguf"), expected, atol=1e-2 if preset == "gpt2" else 1e-4
-    )
+    np.testing.assert_allclose(their_logits(tmp_path / "model.gguf"), expected, atol=1e-2 if preset == "gpt2" else 1e-4)
     np.testing.assert_allclose(
         lmkiln.load(tmp_path / "model.gguf", precision="f32").logits(TOKENS), expected, atol=1e-5
     )
 
 
-@pytest.mark.parametrize(
-    ("precision", "tolerance"), [("f16", 0.005), ("bf16", 0.03), ("int8", 0.05), ("int4", 0.06)]
-)
+@pytest.mark.parametrize(("precision", "tolerance"), [("f16", 0.005), ("bf16", 0.03), ("int8", 0.05), ("int4", 0.06)])
 def test_smaller_formats_mean_the_same_to_llama_cpp_and_to_us(exported, precision, tolerance, tmp_path):
     original = exported("llama", precision).logits(TOKENS)
     ours = lmkiln.load(tmp_path / "model.gguf", precision="f32").logits(TOKENS)
     assert np.linalg.norm(their_logits(tmp_path / "model.gguf") - ours) < tolerance * np.linalg.norm(ours)
-    assert (
-        0
-        < np.linalg.norm(original - ours)
-        < (0.4 if precision == "int4" else tolerance) * np.linalg.norm(ours)
-    )
+    assert 0 < np.linalg.norm(original - ours) < (0.4 if precision == "int4" else tolerance) * np.linalg.norm(ours)
 
 
 def test_llama_cpp_gives_our_token_ids(exported, tokenizer, tmp_path):
@@ -102,9 +92,7 @@ def test_llama_cpp_gives_our_token_ids(exported, tokenizer, tmp_path):
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_pretrained_tokenizers_survive_the_trip(name, tmp_path):
     tokenizer = lmkiln.formats.open_tokenizer(name)
-    write_gguf(
-        tiny_checkpoint(tiny_spec("llama", vocab_size=tokenizer.size), tokenizer), tmp_path / "m.gguf", "int8"
-    )
+    write_gguf(tiny_checkpoint(tiny_spec("llama", vocab_size=tokenizer.size), tokenizer), tmp_path / "m.gguf", "int8")
     peer, again = open_in_llama_cpp(tmp_path / "m.gguf"), lmkiln.load(tmp_path / "m.gguf").tokenizer
     for text in [*TEXTS, english(3000)]:
         assert peer.tokenize(text.encode()) == tokenizer.encode(text) == again.encode(text)

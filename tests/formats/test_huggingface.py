@@ -48,9 +48,7 @@ def random_transformers_model(case):
 
 @torch.no_grad()
 def their_logits(folder, tokens=TOKENS):
-    model, report = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
-    )
+    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(report.values())
     return model(torch.tensor([tokens])).logits[0].numpy()
 
@@ -59,9 +57,7 @@ def their_logits(folder, tokens=TOKENS):
 def test_each_family_comes_in_and_goes_out_with_the_same_logits(case, tmp_path):
     random_transformers_model(case).save_pretrained(tmp_path / "in")
     expected = their_logits(tmp_path / "in")
-    np.testing.assert_allclose(
-        lmkiln.load(tmp_path / "in", precision="f32").logits(TOKENS), expected, atol=1e-4
-    )
+    np.testing.assert_allclose(lmkiln.load(tmp_path / "in", precision="f32").logits(TOKENS), expected, atol=1e-4)
     lmkiln.export(tmp_path / "in", tmp_path / "out", format="hf")
     np.testing.assert_allclose(their_logits(tmp_path / "out"), expected, atol=1e-4)
 
@@ -147,7 +143,4 @@ def test_pretrained_models_give_the_greedy_tokens_of_transformers(name):
     theirs = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     inputs = AutoTokenizer.from_pretrained(name)(prompt, return_tensors="pt")
     expected = theirs.generate(**inputs, max_new_tokens=24, do_sample=False)[0, inputs.input_ids.shape[1] :]
-    assert (
-        lmkiln.load(name, precision="f32").generate(prompt, max_tokens=24, temperature=0).tokens
-        == expected.tolist()
-    )
+    assert lmkiln.load(name, precision="f32").generate(prompt, max_tokens=24, temperature=0).tokens == expected.tolist()

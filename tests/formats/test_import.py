@@ -55,9 +55,7 @@ def test_rotary_attention_maps_and_smoothed_loss(imported):
     model, module, recorded = imported("rotary")
     module(recorded["tokens"], trace=(trace := Trace()))
     assert_close(torch.stack(trace.attention), recorded["attention"])
-    assert_close(
-        module.loss(recorded["tokens"], recorded["tokens"].flip(1), label_smoothing=0.1), recorded["loss"]
-    )
+    assert_close(module.loss(recorded["tokens"], recorded["tokens"].flip(1), label_smoothing=0.1), recorded["loss"])
     assert model.checkpoint.manifest.sampling.repetition_penalty == 1.3
 
 
@@ -68,12 +66,8 @@ def test_bark_merged_prompt_cache_and_positions(imported, case):
     merged = torch.cat([embedded[:, :256] + embedded[:, 256:512], embedded[:, 512:]], dim=1)
     cache = Cache(model.spec, batch=2)
     first = module(embeddings=merged, cache=cache)[:, -1:]
-    assert_close(
-        torch.cat([first, module(recorded["new_tokens"], cache=cache)], dim=1), recorded["merged_logits"]
-    )
-    assert_close(
-        module(recorded["tokens"], positions=recorded["positions"])[:, -1:], recorded["positioned_logits"]
-    )
+    assert_close(torch.cat([first, module(recorded["new_tokens"], cache=cache)], dim=1), recorded["merged_logits"])
+    assert_close(module(recorded["tokens"], positions=recorded["positions"])[:, -1:], recorded["positioned_logits"])
     with model.scheduler.exclusive() as executor:
         executor.run([Chunk(merged[0].numpy(), own := executor.new_cache(270))])
         assert_close(

@@ -26,19 +26,14 @@ ROWS = [
 @given(st.lists(st.text("abc ", max_size=12), min_size=1, max_size=6), st.text("abcd ", max_size=12))
 def test_lexical_scores_are_tf_idf_cosines(texts, query):
     def runs(text):
-        return Counter(
-            f" {text} "[at : at + size] for size in range(2, 6) for at in range(len(text) + 3 - size)
-        )
+        return Counter(f" {text} "[at : at + size] for size in range(2, 6) for at in range(len(text) + 3 - size))
 
     def unit(text):
         spread = Counter(run for each in texts for run in runs(each))
         weights = {
-            run: (1 + log(count)) * (1 + log((1 + len(texts)) / (1 + spread[run])))
-            for run, count in runs(text).items()
+            run: (1 + log(count)) * (1 + log((1 + len(texts)) / (1 + spread[run]))) for run, count in runs(text).items()
         }
-        return {
-            run: weight / sqrt(sum(each**2 for each in weights.values())) for run, weight in weights.items()
-        }
+        return {run: weight / sqrt(sum(each**2 for each in weights.values())) for run, weight in weights.items()}
 
     expected = [sum(weight * unit(text).get(run, 0) for run, weight in unit(query).items()) for text in texts]
     assert LexicalIndex.build(texts).scores(query, len(texts)).tolist() == pytest.approx(expected, abs=1e-5)
@@ -52,9 +47,7 @@ def embedder(tmp_path):
 
 @pytest.mark.parametrize("lexical_only", [True, False])
 def test_a_stored_question_finds_itself_however_it_is_typed(lexical_only, embedder, tmp_path):
-    faq = lmkiln.load_faq(
-        written(tmp_path / "faq.csv", delimited(ROWS)), embedder="none" if lexical_only else embedder
-    )
+    faq = lmkiln.load_faq(written(tmp_path / "faq.csv", delimited(ROWS)), embedder="none" if lexical_only else embedder)
     typed = {
         "benh vien o dau": "Phố Huế",
         "BE\u0323\u0302NH VIỆN Ở ĐÂU": "Phố Huế",
@@ -73,9 +66,7 @@ def test_the_index_follows_edits_and_embeds_only_what_is_new(embedder, tmp_path,
     path, embedded, embed = written(tmp_path / "faq.csv", delimited(ROWS)), [], embedder.embed
     faq = lmkiln.load_faq(path, embedder=embedder)
     before = faq.match("Bệnh viện", top=1).matches
-    monkeypatch.setattr(
-        embedder, "embed", lambda texts, **options: embedded.extend(texts) or embed(texts, **options)
-    )
+    monkeypatch.setattr(embedder, "embed", lambda texts, **options: embedded.extend(texts) or embed(texts, **options))
     written(path, delimited([ROWS[0], ["Is it new?", "Yes"], *ROWS[1:3], ["几点开门?", "十点"]]))
     assert [result.matches[0].answer for result in faq.match(["is it new", "几点开门"])] == ["Yes", "十点"]
     assert embedded == ["Is it new?", "is it new", "几点开门"]
@@ -101,7 +92,5 @@ def test_spelling_alone_tells_a_near_question_from_an_unrelated_one():
 
 @pytest.mark.hub
 def test_the_default_embedder_matches_by_meaning():
-    near, far = lmkiln.load_faq(EXAMPLE).match(
-        ["what are the studio's opening hours", "Who invented the telephone?"]
-    )
+    near, far = lmkiln.load_faq(EXAMPLE).match(["what are the studio's opening hours", "Who invented the telephone?"])
     assert (near.matched, near.matches[0].question, far.matched) == (True, "When is the studio open?", False)

@@ -44,14 +44,10 @@ def test_the_chunked_loss_is_cross_entropy(smoothing, monkeypatch):
     )
     targets[::2, 3:] = -1
     logits = model(tokens).flatten(0, 1)
-    expected = torch.nn.functional.cross_entropy(
-        logits, targets.flatten(), ignore_index=-1, label_smoothing=smoothing
-    )
+    expected = torch.nn.functional.cross_entropy(logits, targets.flatten(), ignore_index=-1, label_smoothing=smoothing)
     actual = model.loss(tokens, targets, label_smoothing=smoothing)
     torch.testing.assert_close(actual, expected)
-    for pair in zip(
-        *(torch.autograd.grad(each, list(model.parameters())) for each in (actual, expected)), strict=True
-    ):
+    for pair in zip(*(torch.autograd.grad(each, list(model.parameters())) for each in (actual, expected)), strict=True):
         torch.testing.assert_close(*pair)
 
 
@@ -116,8 +112,7 @@ def test_with_zero_queries_attention_over_depth_is_the_standard_residual(residua
     standard, tokens = random_model(spec), random_tokens(spec, 2, 9)
     model = Transformer(spec.replace(residual=residual, block_size=size))
     assert all(
-        name.startswith("residual.")
-        for name in model.load_state_dict(standard.state_dict(), strict=False).missing_keys
+        name.startswith("residual.") for name in model.load_state_dict(standard.state_dict(), strict=False).missing_keys
     )
     torch.testing.assert_close(model(tokens), standard(tokens), atol=1e-4, rtol=1e-4)
 

@@ -32,7 +32,5 @@ def bot(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(babbler):
-    with serving(
-        babbler, "--faq", Path(__file__).parents[2] / "examples" / "faq.csv", "--embedder", "none"
-    ) as running:
+    with serving(babbler, "--faq", Path(__file__).parents[2] / "examples" / "faq.csv", "--embedder", "none") as running:
         yield running

@@ -81,13 +81,10 @@ def test_completions_are_the_python_apis_whole_and_streamed(client, model):
 
 def test_echo_and_logprobs_score_the_prompt_too(client, model):
     tokens = model.tokenizer.encode("The fox sees")
-    (choice,) = client.completions.create(
-        model="any", prompt=tokens, max_tokens=0, echo=True, logprobs=2
-    ).choices
+    (choice,) = client.completions.create(model="any", prompt=tokens, max_tokens=0, echo=True, logprobs=2).choices
     expected = torch.tensor(model.logits(tokens)).log_softmax(-1)[range(len(tokens) - 1), tokens[1:]]
     assert (
-        choice.text == "".join(choice.logprobs.tokens) == "The fox sees"
-        and choice.logprobs.token_logprobs[0] is None
+        choice.text == "".join(choice.logprobs.tokens) == "The fox sees" and choice.logprobs.token_logprobs[0] is None
     )
     assert choice.logprobs.token_logprobs[1:] == pytest.approx(expected.tolist(), abs=1e-4)
     assert all(
@@ -97,9 +94,7 @@ def test_echo_and_logprobs_score_the_prompt_too(client, model):
 
 
 def test_chat_takes_parts_both_token_limits_and_logprobs(client, model):
-    expected = model.chat(
-        [{"role": "system", "content": "Be kind."}, *HELLO], max_tokens=12, seed=1, logprobs=2
-    )
+    expected = model.chat([{"role": "system", "content": "Be kind."}, *HELLO], max_tokens=12, seed=1, logprobs=2)
     parts = [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo?"}]
     ask = {
         "model": "any",
@@ -120,18 +115,14 @@ def test_chat_takes_parts_both_token_limits_and_logprobs(client, model):
 def test_embeddings_are_the_same_as_base64_and_as_floats(client, model):
     texts = ["The fox", "Việt"]
     for options in ({}, {"encoding_format": "float"}):
-        vectors = [
-            each.embedding for each in client.embeddings.create(model="any", input=texts, **options).data
-        ]
+        vectors = [each.embedding for each in client.embeddings.create(model="any", input=texts, **options).data]
         np.testing.assert_array_equal(np.float32(vectors), model.embed(texts))
 
 
 def test_matching_attention_and_health(server, model):
     status, result = answer(server, "/v1/match", {"query": "do you sell clay", "top": 1})
     assert (status, result["matched"], result["matches"][0]["question"]) == (200, True, "Do you sell clay?")
-    assert (
-        answer(server, "/v1/attention", {"text": "The fox"})[1]["tokens"] == model.inspect("The fox").tokens
-    )
+    assert answer(server, "/v1/attention", {"text": "The fox"})[1]["tokens"] == model.inspect("The fox").tokens
     assert answer(server, "/health") == (200, {"status": "ok"})
 
 
@@ -167,11 +158,7 @@ def test_matching_attention_and_health(server, model):
 )
 def test_what_is_unsupported_or_past_a_limit_is_refused_by_name(server, path, body, status, named):
     actual, reply = answer(server, f"/v1/{path}", body)
-    assert (
-        actual == status
-        and named in reply["error"]["message"]
-        and reply["error"]["type"] == "invalid_request_error"
-    )
+    assert actual == status and named in reply["error"]["message"] and reply["error"]["type"] == "invalid_request_error"
 
 
 def test_foreign_hosts_and_origins_are_refused(server):
@@ -198,8 +185,7 @@ def test_another_address_needs_a_key_and_a_key_is_checked(cli, babbler):
 def test_a_full_queue_says_so_and_clients_that_leave_free_their_slots(server, stream):
     written = server.metric("lmkiln_generated_tokens_total")
     waiting = [
-        sent(server, "/v1/completions", ENDLESS | {"prompt": ["a"] * 4, "n": 16, "stream": stream})
-        for _ in range(4)
+        sent(server, "/v1/completions", ENDLESS | {"prompt": ["a"] * 4, "n": 16, "stream": stream}) for _ in range(4)
     ]
     server.wait_for("lmkiln_sequences_", 256)
     assert answer(server, "/v1/completions", {"prompt": "a"})[0] == 429
@@ -210,9 +196,7 @@ def test_a_full_queue_says_so_and_clients_that_leave_free_their_slots(server, st
 
 
 def test_a_client_that_stops_reading_is_let_go(babbler):
-    with serving(
-        babbler, prelude="import lmkiln.server.limits as limits; limits.IDLE_SECONDS = 0.3"
-    ) as server:
+    with serving(babbler, prelude="import lmkiln.server.limits as limits; limits.IDLE_SECONDS = 0.3") as server:
         body = ENDLESS | {"n": 16, "stream": True, "logprobs": 20}
         connection = sent(server, "/v1/completions", body)
         connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
@@ -224,9 +208,7 @@ def test_a_client_that_stops_reading_is_let_go(babbler):
 def test_clients_at_once_each_get_the_reply_they_would_get_alone(client, model):
     def ask(seed):
         return (
-            client.completions.create(model="any", prompt="The fox " * seed, seed=seed, max_tokens=20)
-            .choices[0]
-            .text
+            client.completions.create(model="any", prompt="The fox " * seed, seed=seed, max_tokens=20).choices[0].text
         )
 
     with ThreadPoolExecutor(24) as pool:

@@ -8,9 +8,7 @@ from lmkiln import checkpoint
 
 @pytest.fixture(scope="module")
 def bot_server(bot):
-    with serving(
-        bot, "--faq", bot.with_name("faq.csv"), "--embedder", "none", "--api-key", "sesame"
-    ) as running:
+    with serving(bot, "--faq", bot.with_name("faq.csv"), "--embedder", "none", "--api-key", "sesame") as running:
         yield running
 
 
@@ -39,9 +37,7 @@ def test_enter_within_an_input_method_confirms_the_word_and_does_not_send(unlock
     box, browser = unlocked.get_by_label("Your message"), unlocked.context.new_cdp_session(unlocked)
     unlocked.keyboard.type("Tiếng ")
     browser.send("Input.imeSetComposition", {"text": "Vieetj", "selectionStart": 6, "selectionEnd": 6})
-    browser.send(
-        "Input.dispatchKeyEvent", {"type": "rawKeyDown", "key": "Enter", "windowsVirtualKeyCode": 229}
-    )
+    browser.send("Input.dispatchKeyEvent", {"type": "rawKeyDown", "key": "Enter", "windowsVirtualKeyCode": 229})
     browser.send("Input.insertText", {"text": "Việt"})
     expect(box).to_have_value("Tiếng Việt")
     box.press("Enter")

@@ -45,9 +45,7 @@ def test_verdicts_on_real_runs(text, tmp_path, page):
         "worse",
     ]
     assert (
-        results["same"]["bits_per_byte"]
-        == results["baseline"]["bits_per_byte"]
-        != results["reseeded"]["bits_per_byte"]
+        results["same"]["bits_per_byte"] == results["baseline"]["bits_per_byte"] != results["reseeded"]["bits_per_byte"]
     )
     assert (results["wild"]["bits_per_byte"], results["wild"]["diverged"]) == ([None] * 3, [0, 1, 2])
     assert results["same"]["baseline_compute_to_match"] == 1
@@ -89,18 +87,12 @@ def test_a_study_is_interrupted_resumed_extended_and_reproduced(cli, text, tmp_p
     a, b = summary["variants"]
     assert a["bits_per_byte"][:1] == first["variants"][0]["bits_per_byte"] and a["tokens"] == b["tokens"]
     for variant in (a, b):
-        scores = lmkiln.load(tmp_path / "study/runs" / variant["name"] / "seed-1", precision="f32").evaluate(
-            held_out
-        )
+        scores = lmkiln.load(tmp_path / "study/runs" / variant["name"] / "seed-1", precision="f32").evaluate(held_out)
         assert variant["bits_per_byte"][1] == pytest.approx(scores["bits_per_byte"], rel=1e-5)
     again = shlex.split(
-        summary["command"]
-        .replace(str(tmp_path / "study"), str(tmp_path / "again"))
-        .replace("--seeds 2", "--seeds 1")
+        summary["command"].replace(str(tmp_path / "study"), str(tmp_path / "again")).replace("--seeds 2", "--seeds 1")
     )
-    assert (
-        json.loads(cli(*again[1:-2], "--json")[1])["variants"][0]["bits_per_byte"] == a["bits_per_byte"][:1]
-    )
+    assert json.loads(cli(*again[1:-2], "--json")[1])["variants"][0]["bits_per_byte"] == a["bits_per_byte"][:1]
     assert (
         "began with other train.steps"
         in cli("compare", text, "--val", held_out, "--out", tmp_path / "study", "--steps", 9)[2]
@@ -109,9 +101,7 @@ def test_a_study_is_interrupted_resumed_extended_and_reproduced(cli, text, tmp_p
 
 
 def test_a_sweep_picks_the_rate_on_a_seed_of_its_own_under_equal_time(text, tmp_path):
-    summary = lmkiln.compare(
-        text, tmp_path / "study", ["a"], seeds=1, time="1s", sweep=[1e-3, 1], model=SHAPE
-    )
+    summary = lmkiln.compare(text, tmp_path / "study", ["a"], seeds=1, time="1s", sweep=[1e-3, 1], model=SHAPE)
     assert summary["variants"][0]["rate"] == 1 and "equal time" in summary["scope"]
     swept = lmkiln.load(tmp_path / "study/runs/a/sweep-1").checkpoint.manifest.training
     assert swept["settings"]["seed"] > 1000 and swept["settings"]["steps"] is None
@@ -149,9 +139,7 @@ class Residual(torch.nn.Module):
 
 
 def test_attention_norm_and_residual_can_be_plugged_in_but_not_to_see_the_future(text, tmp_path):
-    model = lmkiln.train(
-        text, tmp_path / "model", steps=30, model=SHAPE, plugin=written(tmp_path / "a.py", EVERY_PART)
-    )
+    model = lmkiln.train(text, tmp_path / "model", steps=30, model=SHAPE, plugin=written(tmp_path / "a.py", EVERY_PART))
     assert model.checkpoint.manifest.training["result"]["val_loss"] < 5
     assert model.num_parameters() == sum(weight.numel() for weight in model.module.parameters())
     assert model.inspect("abc").attention.shape[0] == 0

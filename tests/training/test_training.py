@@ -70,10 +70,7 @@ def test_every_preset_learns_a_pattern_and_the_cpu_engine_continues_it(preset, t
         model={"layers": 3},
         train={"noise": 0},
     )
-    assert (
-        model.generate(" two three", temperature=0, repetition_penalty=1, stop=".").text
-        == " four five six seven"
-    )
+    assert model.generate(" two three", temperature=0, repetition_penalty=1, stop=".").text == " four five six seven"
     assert {path.name for path in (tmp_path / "model").glob("[!.]*")} == {
         *("lmkiln.json", "model.safetensors", "tokenizer.json", "metrics.jsonl", "loss.png")
     }
@@ -87,9 +84,7 @@ def test_the_reported_bits_per_byte_is_the_definition_and_has_no_smoothing(text,
     module = lmkiln.nn.Transformer.from_weights(model.spec, model.checkpoint.weights)
     ids = torch.tensor([0, *model.tokenizer.encode(held_out)])
     pairs = zip(ids[:-1].split(32), ids[1:].split(32), strict=True)
-    nats = sum(
-        torch.nn.functional.cross_entropy(module(x[None])[0], y, reduction="sum").item() for x, y in pairs
-    )
+    nats = sum(torch.nn.functional.cross_entropy(module(x[None])[0], y, reduction="sum").item() for x, y in pairs)
     size, count = len(held_out.encode()), len(ids) - 1
     expected = {
         "bits_per_byte": nats / math.log(2) / size,
@@ -111,16 +106,11 @@ def test_ctrl_c_saves_and_a_resumed_run_ends_with_the_same_weights(stop, model, 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match=f"step {stop}"):
         before_step(patch, stop, lambda _: signal.raise_signal(signal.SIGINT))
         run(tmp_path / "text.txt", tmp_path / "halves", **options)
-    assert (
-        lmkiln.load(tmp_path / "halves").generate("a", max_tokens=2, ignore_eos=True).finish_reason
-        == "length"
-    )
+    assert lmkiln.load(tmp_path / "halves").generate("a", max_tokens=2, ignore_eos=True).finish_reason == "length"
     lmkiln.train(tmp_path / "text.txt", tmp_path / "halves", resume=True, threads=2)
     assert_same_weights(tmp_path / "whole", tmp_path / "halves")
     run(tmp_path / "text.txt", tmp_path / "other", seed=1, **options)
-    assert not np.array_equal(
-        weights(tmp_path / "other")["embed.weight"], weights(tmp_path / "whole")["embed.weight"]
-    )
+    assert not np.array_equal(weights(tmp_path / "other")["embed.weight"], weights(tmp_path / "whole")["embed.weight"])
 
 
 @pytest.mark.parametrize("failing", [1, 2, 3, 4])
@@ -196,9 +186,7 @@ def test_a_run_that_stops_improving_ends_early_and_keeps_its_best_weights(tmp_pa
     model = lmkiln.load(tmp_path / "model", precision="f32")
     assert "ending early" in caplog.text and model.checkpoint.manifest.training["result"]["steps"] < 150
     losses = metrics(tmp_path / "model", "val_loss")
-    assert math.log(model.evaluate(tmp_path / "val.txt")["perplexity"]) == pytest.approx(
-        min(losses), rel=0.01
-    )
+    assert math.log(model.evaluate(tmp_path / "val.txt")["perplexity"]) == pytest.approx(min(losses), rel=0.01)
     assert min(losses) < 0.95 * losses[-1]
 
 
@@ -287,9 +275,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="names the loopb
 
 
 @linux_only
-@pytest.mark.parametrize(
-    "residual", [kind for kind in lmkiln.Spec.model_fields["residual"].annotation.__args__]
-)
+@pytest.mark.parametrize("residual", [kind for kind in lmkiln.Spec.model_fields["residual"].annotation.__args__])
 def test_two_processes_get_the_losses_of_one(residual, text, tmp_path):
     settings = {"batch_size": 6, "micro_batch_size": 2, "precision": "f32"}
     run(text, tmp_path / "one", model={"residual": residual, "dropout": 0.1}, train=settings)

@@ -44,25 +44,19 @@ def test_a_small_sheet_is_learnt_as_people_type_it_and_every_reply_ends(sheet, t
     model = lmkiln.train(sheet, tmp_path / "model", steps=150, model=SHAPE)
     assert (result(model)["recalled"], result(model)["stored_answers"]) == (4, 4)
     earlier = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
-    for question, answer in (
-        PAIRS.items() | {"benh vien o dau": "Ở phố Huế.", "what is the code": "007"}.items()
-    ):
+    for question, answer in PAIRS.items() | {"benh vien o dau": "Ở phố Huế.", "what is the code": "007"}.items():
         reply = model.chat([*earlier, {"role": "user", "content": question}])
         assert (reply.text, reply.finish_reason) == (answer, "stop")
     assert model.evaluate(sheet)["perplexity"] < 1.05
     early = lmkiln.train(sheet, tmp_path / "early", steps=1, model=SHAPE)
     assert (
-        result(early)["recalled"]
-        == sum(early.chat(question).text == answer for question, answer in PAIRS.items())
-        < 4
+        result(early)["recalled"] == sum(early.chat(question).text == answer for question, answer in PAIRS.items()) < 4
     )
 
 
 @pytest.mark.parametrize("lora", [None, 8])
 def test_a_model_is_tuned_in_full_or_with_adapters_that_are_merged(base, sheet, lora, tmp_path):
-    model = lmkiln.train(
-        sheet, tmp_path / "model", base=base, lora=lora, steps=200, train={"lr": 0.01} if lora else {}
-    )
+    model = lmkiln.train(sheet, tmp_path / "model", base=base, lora=lora, steps=200, train={"lr": 0.01} if lora else {})
     assert [model.chat(question).text for question in PAIRS] == list(PAIRS.values())
     before = lmkiln.load(base).checkpoint.weights
     changes = {name: model.checkpoint.weights[name] - before[name] for name in before}
@@ -104,8 +98,7 @@ def test_a_large_sheet_holds_rows_out_and_resumes_to_the_same_weights(base, tmp_
         lmkiln.train(data, tmp_path / "halves", **options)
     halves = lmkiln.train(data, tmp_path / "halves", resume=True, **options)
     assert all(
-        np.array_equal(weight, halves.checkpoint.weights[name])
-        for name, weight in whole.checkpoint.weights.items()
+        np.array_equal(weight, halves.checkpoint.weights[name]) for name, weight in whole.checkpoint.weights.items()
     )
 
 
@@ -121,9 +114,7 @@ def test_rows_that_do_not_fit_are_counted_and_never_give_a_false_loss(tmp_path, 
     data = written(tmp_path / "b.csv", f"question,answer\n{digits},12\n1,{digits}\n2,3\n")
     model = lmkiln.train(data, tmp_path / "model", steps=3, model=shape)
     assert "1 of 3 rows were left out" in caplog.text and "1 of 3 rows were cut" in caplog.text
-    losses = [
-        json.loads(line)["loss"] for line in (tmp_path / "model" / "metrics.jsonl").read_text().splitlines()
-    ]
+    losses = [json.loads(line)["loss"] for line in (tmp_path / "model" / "metrics.jsonl").read_text().splitlines()]
     assert all(0 < loss < 10 for loss in losses) and result(model)["stored_answers"] == 3
 
 
@@ -136,17 +127,12 @@ def test_what_cannot_change_in_a_trained_model_is_refused(base, sheet, tmp_path)
             lmkiln.train(sheet, tmp_path / "model", base=base, steps=1, **options)
 
 
-TOPICS = [
-    topic.split()
-    for topic in ("cat kitten purr", "rain storm cloud", "bread flour oven", "ship sail harbour")
-]
+TOPICS = [topic.split() for topic in ("cat kitten purr", "rain storm cloud", "bread flour oven", "ship sail harbour")]
 
 
 def sentence(topic, random_):
     return " ".join(
-        random_.sample(
-            [random_.choice(TOPICS[topic]), *random_.choices(["the", "my", "old", "new", "very"], k=3)], 4
-        )
+        random_.sample([random_.choice(TOPICS[topic]), *random_.choices(["the", "my", "old", "new", "very"], k=3)], 4)
     )
 
 

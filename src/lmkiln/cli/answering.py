@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
@@ -74,7 +74,7 @@ def chat(
         raise lmkiln.UserError(
             "Name a model to write answers with." if faq else "Name a model, a --faq sheet, or both."
         )
-    sheet_options = {"threshold": threshold, "encoding": encoding, "threads": threads} | asdict(
+    sheet_options: dict[str, Any] = {"threshold": threshold, "encoding": encoding, "threads": threads} | asdict(
         columns or SheetColumns()
     )
     sheet = lmkiln.load_faq(faq, embedder=embedder, **sheet_options) if faq else None
@@ -104,9 +104,7 @@ def chat(
         if writer and not answer:
             if found:
                 print("(written by the model, not from the sheet; it may be wrong)")
-            with writer.chat(
-                asked, stream=True, max_tokens=max_tokens, temperature=temperature, seed=seed
-            ) as stream:
+            with writer.chat(asked, stream=True, max_tokens=max_tokens, temperature=temperature, seed=seed) as stream:
                 try:
                     for piece in stream:
                         print(printable(piece), end="", flush=True)
@@ -168,20 +166,14 @@ def match(
         raise lmkiln.UserError("Give either a question or --queries FILE.")
     named = asdict(columns or SheetColumns())
     asked = [question or ""] if queries is None else lmkiln.read_texts(queries, encoding=encoding)
-    sheet = lmkiln.load_faq(
-        faq, embedder=embedder, threshold=threshold, encoding=encoding, threads=threads, **named
-    )
+    sheet = lmkiln.load_faq(faq, embedder=embedder, threshold=threshold, encoding=encoding, threads=threads, **named)
     for result in sheet.match(asked, top=top):
         if as_json:
             print_json(asdict(result))
             continue
         print(printable(f"{result.query}  [{'matched' if result.matched else 'no good match'}]"))
         for each in result.matches:
-            print(
-                printable(
-                    f"  {each.score:.2f}  {each.question}\n        " + each.answer.replace("\n", "\n        ")
-                )
-            )
+            print(printable(f"  {each.score:.2f}  {each.question}\n        " + each.answer.replace("\n", "\n        ")))
 
 
 def embed(
@@ -216,9 +208,7 @@ def embed(
 
     refuse_existing(out)
     texts = lmkiln.read_texts(data, column=column, encoding=encoding)
-    vectors = lmkiln.load(model, precision=precision, plugin=plugin, device=device, threads=threads).embed(
-        texts
-    )
+    vectors = lmkiln.load(model, precision=precision, plugin=plugin, device=device, threads=threads).embed(texts)
     with storage.replacing(out) as partial, partial.open("wb") as file:
         np.save(file, vectors)
     print(f"Saved {len(vectors):,} vectors of {vectors.shape[1]} values in {out}", file=sys.stderr)

@@ -3,7 +3,7 @@
 from cyclopts import App, Parameter
 
 import lmkiln
-from lmkiln.cli import answering, converting, research, running, serving, training
+from lmkiln.cli import answering, converting, research, running, serving, speaking, training
 
 app = App(
     name="lmkiln",
@@ -30,5 +30,6 @@ app.command(running.evaluate, name="eval")
 app.command(research.compare)
 app.command(research.inspect)
 app.command(serving.serve)
+app.command(speaking.speak)
 app.command(converting.import_model, name="import")
 app.command(converting.export)

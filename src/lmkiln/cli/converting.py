@@ -8,9 +8,7 @@ import lmkiln
 from lmkiln.cli.common import ModelName, ModelSettings
 
 
-def import_model(
-    file: Path, /, *, preset: str, tokenizer: str, out: Path, model: ModelSettings = None
-) -> None:
+def import_model(file: Path, /, *, preset: str, tokenizer: str, out: Path, model: ModelSettings = None) -> None:
     """Turn a PyTorch state dict into a model folder. What its shapes cannot reveal must be given.
 
     ```

@@ -142,9 +142,7 @@ def evaluate(
     if loaded and not faq:
         scores = loaded.evaluate(data, column=column, encoding=encoding, **named)
     else:
-        scores = lmkiln.load_faq(faq or "", embedder=loaded or "none", encoding=encoding, **named).accuracy(
-            data
-        )
+        scores = lmkiln.load_faq(faq or "", embedder=loaded or "none", encoding=encoding, **named).accuracy(data)
     if as_json:
         print_json(scores)
         return

@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
@@ -54,21 +54,15 @@ def serve(
 
     def open_service() -> Service:
         served = (
-            lmkiln.load(model, precision=precision, plugin=plugin, device=device, threads=threads)
-            if model
-            else None
+            lmkiln.load(model, precision=precision, plugin=plugin, device=device, threads=threads) if model else None
         )
-        encoder = (
-            lmkiln.load(embedder, device=device, threads=threads) if embedder and embedder != "none" else None
-        )
-        named = asdict(columns or SheetColumns()) | {
+        encoder = lmkiln.load(embedder, device=device, threads=threads) if embedder and embedder != "none" else None
+        named: dict[str, Any] = asdict(columns or SheetColumns()) | {
             "threshold": threshold,
             "encoding": encoding,
             "threads": threads,
         }
-        return Service(
-            served, lmkiln.load_faq(faq, embedder=encoder or embedder, **named) if faq else None, encoder
-        )
+        return Service(served, lmkiln.load_faq(faq, embedder=encoder or embedder, **named) if faq else None, encoder)
 
     def announce(address: str) -> None:
         print(address, flush=True)

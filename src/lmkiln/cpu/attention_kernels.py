@@ -47,9 +47,7 @@ _FULL_VALUE = 1023.0
 @inlined
 def _prepare(op: Attention, target: F32, row: int, head: int, gain: F32, scale: float) -> None:
     source = op.qkv + (row * op.qkv_stride + head * op.head_size)
-    rotary = (
-        op.rotary + op.table[row * ROW_FIELDS + POSITION] * op.head_size if given(op.rotary) else op.rotary
-    )
+    rotary = op.rotary + op.table[row * ROW_FIELDS + POSITION] * op.head_size if given(op.rotary) else op.rotary
     prepare_head(target, source, (op.head_size, op.true_head_size), gain, op.eps, rotary, scale)
 
 
@@ -145,9 +143,7 @@ def _attend(op: Attention, row: int, rows: int, kv_head: int, queries: F32, cach
     for token in range(rows):
         for head in range(group):
             query = queries + (token * group + head) * size
-            _prepare(
-                op, query, row + token, kv_head * group + head, op.q_gain, inverse_root(op.true_head_size)
-            )
+            _prepare(op, query, row + token, kv_head * group + head, op.q_gain, inverse_root(op.true_head_size))
             factors[token * group + head] = _to_full_length(query, size) if halving else 1.0
     for block in blocks:
         low, high = max(first, block * BLOCK), min(first + padded, (block + 1) * BLOCK)
@@ -177,9 +173,7 @@ def _attend(op: Attention, row: int, rows: int, kv_head: int, queries: F32, cach
             (scores + (low - first >> halving), stride, 1),
             (count, size, high - low + halving >> halving),
         )
-        matmul(
-            (mixed, size), left, (values, size), shape, low > first, next_block if high < end else next_half
-        )
+        matmul((mixed, size), left, (values, size), shape, low > first, next_block if high < end else next_half)
     for token in range(rows):
         out = op.out + ((row + token) * op.out_stride + kv_head * group * size)
         for head in range(group):

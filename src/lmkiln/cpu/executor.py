@@ -135,9 +135,7 @@ class CpuExecutor:
             raise ValueError(f"{rows} tokens with {outputs} outputs are too many for one run.")
         struct.pack_into(f"{2 + rows * ROW_FIELDS}q", program.step.data, 0, rows, outputs, *wanted, *rest)
         for vectors, wanted_at, rest_at, unwanted in embedded:
-            places = np.r_[
-                outputs + rest_at + np.arange(unwanted), wanted_at + np.arange(len(vectors) - unwanted)
-            ]
+            places = np.r_[outputs + rest_at + np.arange(unwanted), wanted_at + np.arange(len(vectors) - unwanted)]
             program.input[places] = np.pad(vectors, ((0, 0), (0, program.input.shape[1] - self.spec.width)))
 
         code, length = self._variants[hidden, rows == len(chunks)]

@@ -75,9 +75,7 @@ def entry_points(real: str) -> dict[str, Callable[[int], int]]:
                     counter = control + (LANES_AT + lane * LANE_WORDS)
                     # A claim succeeds only while its step runs, so what is read for it is never stale.
                     slot, size = atomic_load(counter) - serial * SLOTS, control[CLAIM_SIZE]
-                    if slot < SLOTS and atomic_replace(
-                        counter, serial * SLOTS + slot, serial * SLOTS + slot + size
-                    ):
+                    if slot < SLOTS and atomic_replace(counter, serial * SLOTS + slot, serial * SLOTS + slot + size):
                         address = control[PROGRAM] + (serial - control[BASE]) * INSTRUCTION_BYTES
                         execute(address, (lane * SLOTS + slot) // size, threads * SLOTS // size, thread)
                         header = _as_header(address)

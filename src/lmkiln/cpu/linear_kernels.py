@@ -65,9 +65,7 @@ def _quantise(target: Bytes, row: F32, groups: int, rotated: F32) -> None:
         store(rotated, at + 2 * LANES, c)
         store(rotated, at + 3 * LANES, d)
         peaks = maximum(maximum(absolute(a), absolute(b)), maximum(absolute(c), absolute(d)))
-        view(target + (group * INPUT_GROUP_BYTES + GROUP), "f32")[0] = largest(
-            maximum(1e-30, peaks) * (1 / 127)
-        )
+        view(target + (group * INPUT_GROUP_BYTES + GROUP), "f32")[0] = largest(maximum(1e-30, peaks) * (1 / 127))
     for group in range(groups):
         out, sums = target + group * INPUT_GROUP_BYTES, ints(0)
         factor = float32(1) / view(out + GROUP, "f32")[0]
@@ -83,9 +81,7 @@ def _coarse_gelu(x: Vector) -> Vector:
     """A fitted polynomial, within 7e-4 of both forms of GELU: well below what int8 rounds away next."""
     near = minimum(4.0, maximum(-4.0, x))
     square = near * near
-    series = fma(
-        fma(fma(square, 2.26001992e-08, -1.58943426e-06), square, 4.77757943e-05), square, -8.12301042e-4
-    )
+    series = fma(fma(fma(square, 2.26001992e-08, -1.58943426e-06), square, 4.77757943e-05), square, -8.12301042e-4)
     series = fma(fma(fma(series, square, 8.76423068e-3), square, -0.064555569), square, 0.39787107)
     return x * fma(series, near, 0.5)
 

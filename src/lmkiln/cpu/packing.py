@@ -133,9 +133,7 @@ class Packing:
         file.seek(entry.offset)
         for block in _blocks(entry, tensor):
             if not np.isfinite(block).all():
-                raise UserError(
-                    f"The tensor {entry.source or name} holds NaN or infinity, so the model cannot run."
-                )
+                raise UserError(f"The tensor {entry.source or name} holds NaN or infinity, so the model cannot run.")
             if entry.bits:
                 block = quantised_panels(block, entry.bits, current_target().weight_offset)
             elif entry.bits == FLOAT_BITS:
@@ -162,8 +160,4 @@ def _blocks(entry: Entry, tensor: np.ndarray) -> Iterator[np.ndarray]:
         rows = entry.rows[start : start + height]
         block = tensor[rows]
         block[rows < 0] = 0
-        yield (
-            np.where(columns < 0, np.float32(0), block[:, columns])
-            if columns is not None and reordered
-            else block
-        )
+        yield (np.where(columns < 0, np.float32(0), block[:, columns]) if columns is not None and reordered else block)

@@ -21,9 +21,7 @@ class Source(NamedTuple):
 class Program:
     """Instructions, and the memory that they work in. Memory that a step does not reach costs nothing."""
 
-    def __init__(
-        self, packing: Packing, weights: Mapping[str, np.ndarray], max_rows: int, threads: int
-    ) -> None:
+    def __init__(self, packing: Packing, weights: Mapping[str, np.ndarray], max_rows: int, threads: int) -> None:
         self.spec = spec = packing.spec
         self._packing, self._weights, self._max_rows = packing, weights, max_rows
         self.head_size = len(head_places(spec))
@@ -42,16 +40,12 @@ class Program:
         self._zeros = aligned_zeros(self.input.shape[1])
         widest = max(buffer.shape[1] for buffer in (self._mixed, self._inner, self.input))
         queries = max(isa.QUERY_TILE, spec.heads) + 2  # and two rows of scales
-        room = max(
-            (max_rows + 8) * (widest + LANES), queries * (2 * self.head_size + spec.context + 3 * LANES)
-        )
+        room = max((max_rows + 8) * (widest + LANES), queries * (2 * self.head_size + spec.context + 3 * LANES))
         room = max(room, (isa.SHORT_TEXT + 2 * LANES) * (self.head_size + LANES))
         self._scratch = aligned_zeros((threads, round_up(room, 1024)))
 
         positions = weights.get("positions.weight")
-        self._emit(
-            isa.Embed, self.step[2:], weights["embed.weight"], positions, self.input, self.input.shape[1]
-        )
+        self._emit(isa.Embed, self.step[2:], weights["embed.weight"], positions, self.input, self.input.shape[1])
         joins = {"standard": self._standard, "post_norm": self._standard, "gated": self._gated}
         x = joins.get(spec.residual, self._over_depth)(self.input)
         body = self._instructions[:]
@@ -61,9 +55,7 @@ class Program:
         to_logits = to_logits._replace(shift=weights["head.shift"])
         # By whether final states are wanted, and whether every row has a cache to itself.
         self.variants = {
-            (hidden, apart): _assemble(
-                [*(_fused(body) if apart else body), to_hidden if hidden else to_logits]
-            )
+            (hidden, apart): _assemble([*(_fused(body) if apart else body), to_hidden if hidden else to_logits])
             for hidden in (False, True)
             for apart in (False, True)
         }
@@ -106,11 +98,7 @@ class Program:
                 probe = self._weights[f"{mixer}.probe"] * self._weights[f"{mixer}.weight"]
             # Delta's running sum is the embedding plus all of its sources.
             scales = (delta, delta, spec.depth_sources(index) > 0)
-            return (
-                self._mix(embedded, sources, (probe, 0, 1.0, spec.norm_eps), scales)
-                if index
-                else Source(embedded)
-            )
+            return self._mix(embedded, sources, (probe, 0, 1.0, spec.norm_eps), scales) if index else Source(embedded)
 
         for index in range(2 * spec.layers):
             x, starts_block = mixed(index), index % spec.block_sublayers == 0
@@ -121,15 +109,11 @@ class Program:
     def _mix(
         self, base: Buffer, sources: Sequence[Buffer], scoring: tuple[Any, ...], scales: tuple[float, ...]
     ) -> Source:
-        mix = isa.Mix(
-            np.array([source.ctypes.data for source in sources], np.int64), len(sources), *scoring, *scales
-        )
+        mix = isa.Mix(np.array([source.ctypes.data for source in sources], np.int64), len(sources), *scoring, *scales)
         self._mixes.append(mix)
         return Source(base, np.frombuffer(encode(mix), np.uint8))
 
-    def _sublayer(
-        self, index: int, x: Source, onto: Buffer | None, out: Buffer, normed: bool = False
-    ) -> None:
+    def _sublayer(self, index: int, x: Source, onto: Buffer | None, out: Buffer, normed: bool = False) -> None:
         spec, layer = self.spec, f"layers.{index // 2}"
         norm = None if normed else self._norm_name(index)
         if index % 2:

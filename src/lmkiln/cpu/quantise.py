@@ -26,9 +26,7 @@ def _nearest_level() -> np.ndarray:
 
 def _to_int8(groups: np.ndarray, offset: int) -> tuple[np.ndarray, np.ndarray]:
     peaks = np.maximum(groups.max(axis=1), -groups.min(axis=1)).clip(min=1e-30)
-    scales = (peaks * np.float32(1.004 / 127)).astype(
-        ml_dtypes.bfloat16
-    )  # rounding must not make it too small
+    scales = (peaks * np.float32(1.004 / 127)).astype(ml_dtypes.bfloat16)  # rounding must not make it too small
     groups /= scales.astype(np.float32)[:, None]
     return scales, np.rint(groups, out=groups).astype(np.int8).view(np.uint8) + np.uint8(offset)
 
@@ -40,7 +38,7 @@ def _to_int4(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     values = np.array(LEVELS, np.float32)[_nearest_level()]
 
     def places(factor: np.ndarray) -> np.ndarray:
-        return (units * factor + 256).astype(np.int32)
+        return np.asarray(units * factor + 256, np.int32)
 
     trials = np.array(_INT4_TRIALS, np.float32)
     products, squares = np.empty((2, len(trials), len(groups)), np.float32)
@@ -60,10 +58,8 @@ def quantised_panels(matrix: np.ndarray, bits: int, offset: int) -> np.ndarray:
     panels, groups = len(matrix) // PANEL, matrix.shape[1] // GROUP
     rotated = matrix.reshape(-1, GROUP) @ _inverse_hadamard()
     scales, codes = _to_int8(rotated, offset) if bits == 8 else _to_int4(rotated)
-    runs = codes.view(np.uint32).reshape(panels, PANEL, groups, GROUP // 4).transpose(0, 2, 3, 1)
+    runs: np.ndarray = codes.view(np.uint32).reshape(panels, PANEL, groups, GROUP // 4).transpose(0, 2, 3, 1)
     if bits == 4:
         runs = runs[..., : PANEL // 2] | runs[..., PANEL // 2 :] << 4
     parts = (scales.reshape(panels, PANEL, groups).transpose(0, 2, 1), runs)
-    return np.concatenate(
-        [np.ascontiguousarray(part).view(np.uint8).reshape(panels, groups, -1) for part in parts], 2
-    )
+    return np.concatenate([np.ascontiguousarray(part).view(np.uint8).reshape(panels, groups, -1) for part in parts], 2)

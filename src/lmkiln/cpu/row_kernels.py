@@ -42,9 +42,7 @@ def prepared(op: Norm | Linear, row: int, out: F32) -> F32:
         return source
     mean, scale = row_statistics(source, op.width, op.centered, op.eps)
     for index in range(0, op.stride, LANES):
-        store(
-            out, index, fma((load(source, index) - mean) * scale, load(op.gain, index), load(op.shift, index))
-        )
+        store(out, index, fma((load(source, index) - mean) * scale, load(op.gain, index), load(op.shift, index)))
     return out
 
 

@@ -41,9 +41,7 @@ def _dot(builder: Builder, sums: Value, weights: Value, inputs: Value) -> Value:
         sizes = emit.call(builder, "llvm.x86.avx2.psign.b", _BYTES, weights, weights)
         signed = emit.call(builder, "llvm.x86.avx2.psign.b", _BYTES, inputs, weights)
         pairs = emit.call(builder, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, sizes, signed)
-        return builder.add(
-            sums, emit.call(builder, "llvm.x86.avx2.pmadd.wd", _INTS, pairs, emit.constant(_SHORTS, 1))
-        )
+        return builder.add(sums, emit.call(builder, "llvm.x86.avx2.pmadd.wd", _INTS, pairs, emit.constant(_SHORTS, 1)))
 
     def halves(value: Value, wide: Any) -> tuple[Value, Value]:
         packed, bits = builder.bitcast(value, wide), emit.constant(wide, wide.element.width // 2)
@@ -86,9 +84,7 @@ def _emit_columns(rows: int, bits: int, pieces: range, builder: Builder, *argume
         starts = [emit.offset(builder, first_row, input_stride, row) for row in range(rows)]
 
         def spread(row: int, at: Value | int, kind: Any) -> Value:
-            return emit.splat(
-                builder, emit.read(builder, emit.offset(builder, starts[row], at), kind), _COLUMNS
-            )
+            return emit.splat(builder, emit.read(builder, emit.offset(builder, starts[row], at), kind), _COLUMNS)
 
         def fetch(line: Value) -> None:
             if pieces.start == 0:
@@ -117,9 +113,7 @@ def _emit_columns(rows: int, bits: int, pieces: range, builder: Builder, *argume
         sums = emit.counted_loop(builder, INT64(GROUP // 4 // _UNROLL), sums, add_runs)
         updated = []
         for total, whole, (row, piece) in zip(totals, sums, cells, strict=True):
-            stored = emit.read(
-                builder, emit.offset(builder, weights, 2 * piece * _COLUMNS), emit.like(whole, INT16)
-            )
+            stored = emit.read(builder, emit.offset(builder, weights, 2 * piece * _COLUMNS), emit.like(whole, INT16))
             scaled = builder.fmul(builder.sitofp(whole, _FLOATS), emit.widen(builder, stored, "bf16"))
             updated.append(emit.math(builder, "fmuladd", scaled, spread(row, GROUP, FLOAT), total))
         return updated

@@ -21,7 +21,7 @@ class Batch(NamedTuple):
     segments: np.ndarray | None = None  # numbers the texts that are packed into a sequence
 
     @property
-    def count(self) -> int:
+    def counted(self) -> int:
         return int((self.targets != IGNORED).sum())
 
     def rows(self, chosen: slice) -> "Batch":
@@ -86,12 +86,8 @@ class TextBatches:
         if self._short_start and progress < _SHORT_UNTIL and turn < SHORT_WINDOWS:
             length //= SHORT_WINDOWS
             first, count, offset = first - turn * count, count * SHORT_WINDOWS, turn * length
-        starts = [
-            self._starts(piece // self._pieces)[piece % self._pieces] for piece in range(first, first + count)
-        ]
-        rows = self._tokens[(np.array(starts)[:, None] + offset + np.arange(length + 1)) % self.size].astype(
-            np.int64
-        )
+        starts = [self._starts(piece // self._pieces)[piece % self._pieces] for piece in range(first, first + count)]
+        rows = self._tokens[(np.array(starts)[:, None] + offset + np.arange(length + 1)) % self.size].astype(np.int64)
         if not self._noise or progress > _NOISE_UNTIL:
             return Batch(rows[:, :-1], rows[:, 1:])
         random = np.random.default_rng([self._seed, 1, step])
@@ -121,20 +117,17 @@ class Noise:
 
     def split(self, tokens: np.ndarray, share: float, random: np.random.Generator) -> np.ndarray:
         """(..., 2): for about `share` of the tokens their halves, and for the others the token and -1."""
-        pairs, whole = self._halves[tokens], random.random(tokens.shape) >= share
+        pairs: np.ndarray = self._halves[tokens]
+        whole = random.random(tokens.shape) >= share
         pairs[whole, 0], pairs[whole, 1] = tokens[whole], -1
         return pairs
 
-    def thin(
-        self, texts: Sequence[np.ndarray], share: float, random: np.random.Generator
-    ) -> list[np.ndarray]:
+    def thin(self, texts: Sequence[np.ndarray], share: float, random: np.random.Generator) -> list[np.ndarray]:
         """Split that share of each text's tokens, and drop half as many. Markers and first tokens stay."""
         starts = np.cumsum([0, *map(len, texts)])
         tokens = np.concatenate(texts)
         pairs = self.split(tokens, share, random)
-        dropped = (random.random(len(tokens)) < share / 2) & ~np.isin(
-            tokens, list(self._tokenizer.special.values())
-        )
+        dropped = (random.random(len(tokens)) < share / 2) & ~np.isin(tokens, list(self._tokenizer.special.values()))
         dropped[starts[:-1]] = False
         pairs[dropped] = -1
         return np.split(pairs[pairs >= 0], np.cumsum((pairs >= 0).sum(1))[starts[1:-1] - 1])

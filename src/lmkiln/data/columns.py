@@ -63,9 +63,7 @@ class Columns:
             if table.find([given]) is None and given.isdigit() and 0 < int(given) <= len(table.columns):
                 return table.columns[int(given) - 1]
             return None if given.lower() == "none" else table.require(given)
-        found = [
-            column for column in table.columns if folded(column) in _NAMES[role] and column not in besides
-        ]
+        found = [column for column in table.columns if folded(column) in _NAMES[role] and column not in besides]
         if len(found) > 1 and hasattr(self, role):
             raise UserError(
                 f"In {table.name}, {found[0]!r} or {found[1]!r} could be the {role}. Name it with --{role}-column."

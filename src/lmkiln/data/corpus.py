@@ -108,9 +108,7 @@ def read_corpus(
     corpus = Corpus.open(path)
     if corpus.size < 3:
         names = ", ".join(str(file) for file, _ in source.files[:3])
-        raise UserError(
-            f"There is no text to learn from in {names}. It takes 2 bytes, and 100 KB to be of use."
-        )
+        raise UserError(f"There is no text to learn from in {names}. It takes 2 bytes, and 100 KB to be of use.")
     return corpus
 
 

@@ -68,9 +68,7 @@ def stream_documents(source: Source) -> Iterator[bytes]:
             skipped.append(path)
     if skipped:
         names = ", ".join(path.name for path in skipped[:3]) + (", ..." if len(skipped) > 3 else "")
-        log.warning(
-            f"Left out {len(skipped)} of {len(source.files)} files that hold no text to read: {names}"
-        )
+        log.warning(f"Left out {len(skipped)} of {len(source.files)} files that hold no text to read: {names}")
 
 
 def _file_document(path: Path, encoding: str | None) -> Iterator[bytes]:
@@ -95,8 +93,6 @@ def _table_documents(table: Table, name: str | None, announced: set[str]) -> Ite
         try:
             yield text.encode() + END
         except UnicodeEncodeError:
-            raise UserError(
-                f"{table.name}, row {row.number}: the text holds half of a surrogate pair."
-            ) from None
+            raise UserError(f"{table.name}, row {row.number}: the text holds half of a surrogate pair.") from None
     if empty:
         log.warning(f"Left out {empty} rows of {table.name} that have no {column!r}.")

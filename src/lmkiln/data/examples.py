@@ -100,16 +100,12 @@ class ExampleBatches:
         return self._rows(epoch)[number - self._first_rows[epoch]]
 
     def at(self, step: int, progress: float) -> Batch:
-        return _fill(
-            [self._row(step * self._sequences + row) for row in range(self._sequences)], self._length
-        )
+        return _fill([self._row(step * self._sequences + row) for row in range(self._sequences)], self._length)
 
 
 def held_out(questions: Sequence[str], share: float = 0.03, most: int = 1000) -> np.ndarray:
     """Which rows to validate on. A question is on one side only, however it is spelt."""
-    hashes = np.array(
-        [xxhash.xxh3_64_intdigest(folded(question).encode()) for question in questions], np.uint64
-    )
+    hashes = np.array([xxhash.xxh3_64_intdigest(folded(question).encode()) for question in questions], np.uint64)
     distinct = np.unique(hashes)
     chosen = np.isin(hashes, distinct[: min(most, int(share * len(distinct)))])
     return np.asarray(chosen & (chosen.mean() < 0.2))

@@ -58,9 +58,7 @@ def _walk(folder: Path) -> Iterator[Path]:
         if _MODEL_MARKERS & set(names) and Path(parent) != folder:
             folders.clear()
             continue
-        folders[:] = sorted(
-            name for name in folders if not name.startswith(".") and name not in _SKIPPED_FOLDERS
-        )
+        folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in _SKIPPED_FOLDERS)
         for name in sorted(names):
             path = Path(parent, name)
             if not name.startswith((".", "~$")) and name.lower() not in _SKIPPED_NAMES and path.is_file():
@@ -78,9 +76,7 @@ def _detect_encoding(path: Path) -> str:
     with open_bytes(path) as file:
         chunks = iter(lambda: file.read(_CHUNK), b"")
         first = next(chunks, b"")
-        telling = (
-            first if not first.isascii() else next((chunk for chunk in chunks if not chunk.isascii()), first)
-        )
+        telling = first if not first.isascii() else next((chunk for chunk in chunks if not chunk.isascii()), first)
         sample = telling + next(chunks, b"")
     encoding = chardet.detect(sample, max_bytes=2 * _CHUNK)["encoding"]
     if encoding is None:

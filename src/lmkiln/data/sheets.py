@@ -66,9 +66,7 @@ def _filled(
             incomplete.append(row.number)
     if incomplete:
         lacking = " or ".join(map(repr, needed))
-        log.warning(
-            f"Left out {len(incomplete)} rows of {table.name} with no {lacking}, from row {incomplete[0]}."
-        )
+        log.warning(f"Left out {len(incomplete)} rows of {table.name} with no {lacking}, from row {incomplete[0]}.")
 
 
 def _usable(source: Source, found: Sequence[Any], unusable: Sequence[Table]) -> None:
@@ -88,13 +86,9 @@ def read_conversations(source: Source, columns: Columns) -> list[list[Message]]:
         if pair := columns.question_and_answer(table):
             context, system = columns.find(table, "context", besides=pair), columns.find(table, "system")
             meaning = f"questions in {pair[0]!r}, answers in {pair[1]!r}"
-            meaning += f", context in {context!r}" * bool(context) + f", system prompts in {system!r}" * bool(
-                system
-            )
+            meaning += f", context in {context!r}" * bool(context) + f", system prompts in {system!r}" * bool(system)
             for row, (question, answer) in _filled(table, pair, meaning, found):
-                background, rules = (
-                    table.text(row, column).strip() if column else "" for column in (context, system)
-                )
+                background, rules = (table.text(row, column).strip() if column else "" for column in (context, system))
                 turns = [
                     ("system", rules),
                     ("user", f"{question}\n\n{background}".strip()),
@@ -205,9 +199,7 @@ def read_texts(source: Source, columns: Columns) -> list[str]:
             texts += filter(None, map(str.strip, read_lines(path, source.encoding)))
             continue
         for table in read_tables(path, source.encoding):
-            column = (source.column is None and columns.find(table, "question")) or text_column(
-                table, source.column
-            )
+            column = (source.column is None and columns.find(table, "question")) or text_column(table, source.column)
             log.info(f"Reading the column {column!r} of {table.name}.")
             texts += (table.text(row, column).strip() for row in table.rows)
     return texts

@@ -10,9 +10,7 @@ _STROKED = str.maketrans("đĐłŁøØı", "dDlLoOi")
 def without_diacritics(text: str) -> str:
     if text.isascii():
         return text
-    return unicodedata.normalize("NFC", _ACCENTS.sub("", unicodedata.normalize("NFD", text))).translate(
-        _STROKED
-    )
+    return unicodedata.normalize("NFC", _ACCENTS.sub("", unicodedata.normalize("NFD", text))).translate(_STROKED)
 
 
 class _PunctuationToSpace(dict[int, int | None]):

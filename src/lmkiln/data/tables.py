@@ -50,17 +50,13 @@ class Table:
     def text(self, row: Row, column: str) -> str:
         value = row.cells.get(column)
         if isinstance(value, list | dict | bytes):
-            raise UserError(
-                f"{self.name}, row {row.number}: {column!r} holds a {type(value).__name__}, not text."
-            )
+            raise UserError(f"{self.name}, row {row.number}: {column!r} holds a {type(value).__name__}, not text.")
         return cell_text(value)
 
 
 def column_key(name: object) -> str:
     """A header without its differences of case, spacing and Unicode form."""
-    return re.sub(r"[\s_\-\ufeff\u200b]+", " ", unicodedata.normalize("NFC", str(name)).casefold()).strip(
-        " :"
-    )
+    return re.sub(r"[\s_\-\ufeff\u200b]+", " ", unicodedata.normalize("NFC", str(name)).casefold()).strip(" :")
 
 
 def cell_text(value: Any) -> str:
@@ -128,9 +124,7 @@ def _json_records(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]
             values.append(value)
     if len(values) == 1 and isinstance(values[0], dict):
         lists = [value for key, value in values[0].items() if isinstance(value, list) and key != "messages"]
-        has_text = any(
-            column_key(key) in ("text", "content") for key, value in values[0].items() if value not in lists
-        )
+        has_text = any(column_key(key) in ("text", "content") for key, value in values[0].items() if value not in lists)
         values = lists if len(lists) == 1 and not has_text else values
     return enumerate(values[0] if len(values) == 1 and isinstance(values[0], list) else values, 1)
 
@@ -170,10 +164,8 @@ def _delimited(path: Path, encoding: str | None) -> Iterator[Line]:
     if not declared and not _regularity(sample, separator):
         separator = "\t" if suffix(path) == ".tsv" else ","
     # Tab-separated text often has quotes that are just characters.
-    quoting = csv.QUOTE_NONE if separator == "\t" and not _quotes_balance(sample) else csv.QUOTE_MINIMAL
-    reader = csv.reader(
-        chain(sample, lines), delimiter=separator, quoting=quoting, strict=True, skipinitialspace=True
-    )
+    quoting: Any = csv.QUOTE_NONE if separator == "\t" and not _quotes_balance(sample) else csv.QUOTE_MINIMAL
+    reader = csv.reader(chain(sample, lines), delimiter=separator, quoting=quoting, strict=True, skipinitialspace=True)
     number = 1
     try:
         for cells in reader:
@@ -203,9 +195,7 @@ def _regularity(sample: list[str], separator: str) -> float:
 
 def _is_header(cells: Sequence[str], least: int) -> bool:
     names = [cell.strip() for cell in cells if cell.strip()]
-    return len(names) >= least and all(
-        len(name) <= 60 and not name.endswith(("?", "!", "。", "？")) for name in names
-    )
+    return len(names) >= least and all(len(name) <= 60 and not name.endswith(("?", "!", "。", "？")) for name in names)
 
 
 def _grid_rows(name: str, lines: Iterable[Line]) -> Iterator[Row]:
@@ -220,23 +210,16 @@ def _grid_rows(name: str, lines: Iterable[Line]) -> Iterator[Row]:
     start = next(
         index
         for index, (_, cells) in enumerate(sample)
-        if counts[index] >= usual
-        or (counts[index] == usual - 1 > 0 and not cells[0].strip() and len(cells) >= usual)
+        if counts[index] >= usual or (counts[index] == usual - 1 > 0 and not cells[0].strip() and len(cells) >= usual)
     )
     if usual == 1:
-        named = (
-            index
-            for index, (_, cells) in enumerate(sample[:10])
-            if column_key("".join(cells)) in KNOWN_HEADERS
-        )
+        named = (index for index, (_, cells) in enumerate(sample[:10]) if column_key("".join(cells)) in KNOWN_HEADERS)
         start = next(named, start)
     header = sample[start][1]
     if not _is_header(header, 1) or (usual == 1 and len(" ".join(header).split()) > 3):
         header, start = [""] * len(header), start - 1
     columns = [column_key(cell) or f"column {index}" for index, cell in enumerate(header, 1)]
-    columns = [
-        key if columns.index(key) == index else f"{key} {index + 1}" for index, key in enumerate(columns)
-    ]
+    columns = [key if columns.index(key) == index else f"{key} {index + 1}" for index, key in enumerate(columns)]
     for number, cells in chain(sample[start + 1 :], filled):
         if any(map(str.strip, cells[len(columns) :])):
             raise UserError(

@@ -49,9 +49,7 @@ def count_letters(corpus: Corpus) -> int:
 
 def train_tokenizer(corpus: Corpus, among: np.ndarray, size: int) -> Tokenizer:
     """From an even sample of the passages, large enough to count this many merges reliably."""
-    path = (
-        storage.cache_folder("data") / f"{storage.digest(corpus.path.name, _digest(among), size)}.tokenizer"
-    )
+    path = storage.cache_folder("data") / f"{storage.digest(corpus.path.name, _digest(among), size)}.tokenizer"
     if not storage.is_cached(path):
         sample = corpus.spread(among, min(1.0, max(2e6, size * _SAMPLE_BYTES_PER_ID) / corpus.size), run=8)
         text = b"".join(corpus.read(sample)).replace(END, b"\n").decode()
@@ -70,9 +68,7 @@ def training_tokens(
 ) -> np.ndarray:
     """The passages' ids one after another, with the end marker after each document."""
     dtype = np.uint16 if tokenizer.size <= 1 << 16 else np.uint32
-    name = storage.digest(
-        corpus.path.name, _digest(among), tokenizer.to_json(), tokenizer.markers, code_identity()
-    )
+    name = storage.digest(corpus.path.name, _digest(among), tokenizer.to_json(), tokenizer.markers, code_identity())
     path = storage.cache_folder("data") / f"{name}.tokens"
     ends, start = tokenizer.markers.ends, tokenizer.start
     between = list(dict.fromkeys([*ends[:1], start]))
@@ -102,11 +98,7 @@ def unseen_text(corpus: Corpus, held_out: np.ndarray, trained_on: np.ndarray) ->
     firsts[np.flatnonzero(held_out)[np.unique(corpus.hashes[held_out], return_index=True)[1]]] = True
     passages = [piece.splitlines(keepends=True) for piece in corpus.read(firsts)]
     telling = {
-        part
-        for lines in passages
-        for line in lines
-        for part in _lines(line)
-        if len(part) >= _TELLING_LINE_BYTES
+        part for lines in passages for line in lines for part in _lines(line) if len(part) >= _TELLING_LINE_BYTES
     }
     leaked: set[bytes] = set()
     for piece in corpus.read(trained_on) if telling else ():

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from lmkiln.engine.reading import read
+from lmkiln.engine.reading import read, runs_that_fit
 from lmkiln.engine.scheduler import Scheduler
 from lmkiln.executor import Chunk
 
@@ -14,19 +14,13 @@ def _pooled(states: np.ndarray, lengths: Sequence[int], mode: str) -> np.ndarray
     if mode in ("first", "last"):
         return np.asarray(states[ends - (lengths if mode == "first" else 1)])
     reduce = np.maximum.reduce if mode == "max" else np.add.reduce
-    pooled = np.stack(
-        [reduce(states[end - length : end]) for end, length in zip(ends.tolist(), lengths, strict=True)]
-    )
+    pooled = np.stack([reduce(states[end - length : end]) for end, length in zip(ends.tolist(), lengths, strict=True)])
     return pooled if mode == "max" else pooled / np.array(lengths, np.float32)[:, None]
 
 
 def embed(scheduler: Scheduler, texts: Sequence[Sequence[int]], mode: str) -> Iterator[np.ndarray]:
     """Vectors for the texts in order, some at a time. Nothing is padded."""
-    start = 0
-    while start < len(texts):
-        end, rows = start + 1, len(texts[start])
-        while end < len(texts) and (rows := rows + len(texts[end])) <= scheduler.max_rows:
-            end += 1
+    for start, end in runs_that_fit([(len(text),) for text in texts], (scheduler.max_rows,)):
         some, lengths = texts[start:end], [len(text) for text in texts[start:end]]
         if lengths[0] > scheduler.max_rows:
             vectors = _pooled(np.concatenate(list(read(scheduler, some[0], hidden=True))), lengths, mode)
@@ -36,4 +30,3 @@ def embed(scheduler: Scheduler, texts: Sequence[Sequence[int]], mode: str) -> It
                     executor.run([Chunk(text, None, len(text)) for text in some], hidden=True), lengths, mode
                 )
         yield vectors
-        start = end

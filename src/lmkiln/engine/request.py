@@ -45,9 +45,7 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
 def score_token(logits: np.ndarray, token: int, top: int) -> TokenScore:
     logs, top = log_softmax(logits), min(top, len(logits))
     best = np.argpartition(-logs, top - 1)[:top] if top else ()
-    ranked = sorted(
-        ((int(index), float(logs[index])) for index in best), key=lambda pair: (-pair[1], pair[0])
-    )
+    ranked = sorted(((int(index), float(logs[index])) for index in best), key=lambda pair: (-pair[1], pair[0]))
     return TokenScore(token, float(logs[token]), ranked)
 
 

@@ -30,9 +30,7 @@ class Scheduler:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self._stepping = threading.Lock()
-        self._turnstile = (
-            threading.Lock()
-        )  # without it, a thread that steps in a loop would starve `exclusive`
+        self._turnstile = threading.Lock()  # without it, a thread that steps in a loop would starve `exclusive`
 
     def keep_prefixes(self, size: int) -> None:
         """Keep this many bytes of finished replies' caches."""

@@ -13,9 +13,7 @@ class StopFilter:
         if len(self._stops) > MAX_STOPS or not all(
             isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in self._stops
         ):
-            raise UserError(
-                f"Give at most {MAX_STOPS} stop strings, each of 1 to {MAX_STOP_LENGTH} characters."
-            )
+            raise UserError(f"Give at most {MAX_STOPS} stop strings, each of 1 to {MAX_STOP_LENGTH} characters.")
         self.held = ""
         self.stopped = False
 

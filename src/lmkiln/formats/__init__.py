@@ -1,6 +1,5 @@
 """Other projects' model files, in and out."""
 
-import re
 from os import PathLike
 from pathlib import Path
 
@@ -8,8 +7,6 @@ from lmkiln import checkpoint
 from lmkiln.checkpoint import Checkpoint
 from lmkiln.errors import UserError
 from lmkiln.tokenizer import Tokenizer
-
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def open_checkpoint(name: str | PathLike[str]) -> Checkpoint:
@@ -19,9 +16,7 @@ def open_checkpoint(name: str | PathLike[str]) -> Checkpoint:
         return checkpoint.read_folder(path)
     if path.is_file():
         if path.suffix.lower() != ".gguf":
-            raise UserError(
-                f"{name} is a file. Name the model's folder, or convert a torch file with `import`."
-            )
+            raise UserError(f"{name} is a file. Name the model's folder, or convert a torch file with `import`.")
         from lmkiln.formats.gguf_reader import read_gguf
 
         return read_gguf(path)
@@ -32,17 +27,9 @@ def open_checkpoint(name: str | PathLike[str]) -> Checkpoint:
         if not (path / "config.json").exists():
             raise UserError(f"{name} holds no model: it has neither {checkpoint.MANIFEST} nor config.json.")
         return huggingface.read_folder(path, str(name))
-    # A mistyped local path is not sent to the hub.
-    if (
-        isinstance(name, str)
-        and _HUB_ID.fullmatch(name)
-        and not path.parent.exists()
-        and path.suffix != ".gguf"
-    ):
-        return huggingface.read_folder(hub.fetch(name), name)
-    raise UserError(
-        f"There is no model at {name}. Name a folder, a .gguf file, or a hub id such as owner/name."
-    )
+    if hub.is_id(name):
+        return huggingface.read_folder(hub.fetch(str(name)), str(name))
+    raise UserError(f"There is no model at {name}. Name a folder, a .gguf file, or a hub id such as owner/name.")
 
 
 def open_tokenizer(name: str | PathLike[str]) -> Tokenizer:

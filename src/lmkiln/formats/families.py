@@ -64,9 +64,7 @@ FAMILIES = ("gpt2", "llama", "qwen2", "qwen3", "bert")
 def refuse_settings(config: Config, fixed: Mapping[str, tuple[Any, ...]], source: object) -> None:
     for key, allowed in fixed.items():
         if config.get(key) is not None and config[key] not in allowed:
-            raise UserError(
-                f"{source} sets {key} to {str(config[key])[:80]}, which lmkiln does not implement."
-            )
+            raise UserError(f"{source} sets {key} to {str(config[key])[:80]}, which lmkiln does not implement.")
 
 
 def _read_keys(config: Config, keys: Mapping[str, tuple[str, Any]]) -> dict[str, Any]:
@@ -89,9 +87,7 @@ def spec_from_config(config: Config, source: object) -> Spec:
         return validated(Spec, settings, "model")
 
     layer_types = [kind for kind in config.get("layer_types") or [] if kind != "full_attention"]
-    refuse_settings(
-        {**config, "layer_types": layer_types}, {"hidden_act": ("silu",), "layer_types": ([],)}, source
-    )
+    refuse_settings({**config, "layer_types": layer_types}, {"hidden_act": ("silu",), "layer_types": ([],)}, source)
     biased = bool(config.get("attention_bias")) and family != "qwen2"
     settings = {"head_size": 128} if family == "qwen3" else {}
     settings |= _read_keys(config, _LLAMA_KEYS) | {
@@ -124,9 +120,7 @@ def scale_rotary(spec: Spec, scaling: Config, source: object) -> Spec:
         slowed = 1 - np.clip((turns - low) / (high - low), 0, 1)
     elif kind == "yarn":
         limits = (scaling.get("beta_fast") or 32, scaling.get("beta_slow") or 1)
-        low, high = (
-            len(index) * log(original / (2 * pi * turns)) / log(spec.rotary_base) for turns in limits
-        )
+        low, high = (len(index) * log(original / (2 * pi * turns)) / log(spec.rotary_base) for turns in limits)
         if scaling.get("truncate", True):
             low, high = np.floor(low), np.ceil(high)
         low, high = max(low, 0), min(high, spec.head_size - 1)
@@ -159,9 +153,7 @@ def refuse_inexpressible(spec: Spec, needs: Mapping[str, tuple[Any, ...]], targe
     for name, allowed in needs.items():
         if (value := getattr(spec, name)) not in allowed:
             shown = "set" if isinstance(value, tuple) else value
-            raise UserError(
-                f"This model cannot be exported: its {name} is {shown}, which {target} cannot express."
-            )
+            raise UserError(f"This model cannot be exported: its {name} is {shown}, which {target} cannot express.")
 
 
 def config_from_spec(spec: Spec) -> dict[str, Any]:

@@ -76,9 +76,7 @@ def _open(path: Path) -> tuple[dict[str, Any], Weights]:
     def read(name: str) -> np.ndarray:
         kind, shape, offset = places[name]
         with reading(f"{name} in {path}", kind.name):
-            return gguf.dequantize(
-                np.fromfile(path, np.uint8, prod(shape), offset=start + offset).reshape(shape), kind
-            )
+            return gguf.dequantize(np.fromfile(path, np.uint8, prod(shape), offset=start + offset).reshape(shape), kind)
 
     return fields, Weights(shapes, read, file_identity(path))
 
@@ -91,8 +89,7 @@ def read_gguf(path: Path) -> Checkpoint:
         own = {key.removeprefix(f"{architecture}."): value for key, value in fields.items()}
         spec, tokenizer = _spec(architecture, own, theirs, path), _tokenizer(fields, path)
         given = {
-            name: fields.get(f"general.sampling.{_SAMPLING_KEYS.get(name, name)}")
-            for name in Sampling.model_fields
+            name: fields.get(f"general.sampling.{_SAMPLING_KEYS.get(name, name)}") for name in Sampling.model_fields
         }
         sampling = Sampling().replace(**{name: value and round(value, 6) for name, value in given.items()})
 
@@ -100,9 +97,7 @@ def read_gguf(path: Path) -> Checkpoint:
         return reorder_rotary(architecture, spec, name, theirs.read(name), writing=False)
 
     weights = ARCHITECTURES[architecture].to_ours(spec, Weights(theirs.shapes, read, theirs.identity), path)
-    return Checkpoint(
-        str(path), Manifest(model=spec, markers=tokenizer.markers, sampling=sampling), tokenizer, weights
-    )
+    return Checkpoint(str(path), Manifest(model=spec, markers=tokenizer.markers, sampling=sampling), tokenizer, weights)
 
 
 def _spec(architecture: str, fields: dict[str, Any], theirs: Weights, path: Path) -> Spec:
@@ -147,27 +142,21 @@ def _tokenizer(fields: dict[str, Any], path: Path) -> Tokenizer:
         merges = [tuple(merge.split(" ", 1)) for merge in own["merges"]]
         merges = [pair for pair in merges if "".join(pair) in vocabulary]
         options = {"normalized": str(pre).startswith("qwen"), "whole_words": pre == "llama-bpe"}
-        backend = Tokenizer.from_merges(
-            vocabulary, merges, PRE_TOKENIZERS[str(pre)], None, (), **options
-        ).backend
+        backend = Tokenizer.from_merges(vocabulary, merges, PRE_TOKENIZERS[str(pre)], None, (), **options).backend
     else:
         backend = _sentencepiece(vocabulary, own["scores"], own.get("add_space_prefix", True))
     backend.add_special_tokens(
         [each for each, kind in zip(spellings, kinds, strict=True) if kind in (_UNKNOWN, _CONTROL)]
     )
     backend.add_tokens([each for each, kind in zip(spellings, kinds, strict=True) if kind == _USER_DEFINED])
-    ends = tuple(
-        dict.fromkeys(own[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in own)
-    )
+    ends = tuple(dict.fromkeys(own[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in own))
     start = own.get("bos_token_id", ends[0] if ends else None)
     if start is not None and own.get("add_bos_token", pre in (None, "llama-bpe")):
         backend.post_processor = tokenizers.processors.TemplateProcessing(
             single=["start", "$A"],
             special_tokens=[{"id": "start", "ids": [start], "tokens": [spellings[start]]}],
         )
-    return Tokenizer(
-        backend, Markers(start=start, ends=ends, chat_template=fields.get("tokenizer.chat_template"))
-    )
+    return Tokenizer(backend, Markers(start=start, ends=ends, chat_template=fields.get("tokenizer.chat_template")))
 
 
 def _sentencepiece(vocabulary: dict[str, int], scores: list[float], space_first: bool) -> Any:

@@ -50,9 +50,7 @@ def write_gguf(checkpoint: Checkpoint, out: Path, precision: str) -> None:
         try:
             _add_settings(writer, checkpoint, architecture, _FORMATS[precision][1])
             _add_tokenizer(writer, checkpoint.tokenizer, spec.vocab_size)
-            for name, tensor in ARCHITECTURES[architecture].to_theirs(
-                spec, with_zero_biases(spec, checkpoint.weights)
-            ):
+            for name, tensor in ARCHITECTURES[architecture].to_theirs(spec, with_zero_biases(spec, checkpoint.weights)):
                 kind = _format_of(name, tensor, _FORMATS[precision][0], spec.tied)
                 ordered = reorder_rotary(architecture, spec, name, tensor, writing=True)
                 writer.add_tensor(name, gguf.quantize(ordered, kind), raw_dtype=kind)
@@ -75,14 +73,10 @@ def _format_of(name: str, tensor: np.ndarray, wanted: Format, tied: bool) -> For
     return Format.Q8_0 if is_head and wanted == Format.Q4_0 else wanted
 
 
-def _add_settings(
-    writer: gguf.GGUFWriter, checkpoint: Checkpoint, architecture: str, file_type: LlamaFileType
-) -> None:
+def _add_settings(writer: gguf.GGUFWriter, checkpoint: Checkpoint, architecture: str, file_type: LlamaFileType) -> None:
     spec, sampling = checkpoint.spec, checkpoint.manifest.sampling
     writer.add_name(Path(checkpoint.name).name or "model")
-    writer.add_description(
-        "; ".join(f"{name}: {value}" for name, value in model_card.facts(checkpoint).items())
-    )
+    writer.add_description("; ".join(f"{name}: {value}" for name, value in model_card.facts(checkpoint).items()))
     writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     for setting, key in SIZE_KEYS.items():
@@ -105,8 +99,8 @@ def _patterns(splitter: dict[str, Any] | None) -> list[str | None]:
     match splitter:
         case {"type": "Sequence", "pretokenizers": steps}:
             return [pattern for step in steps for pattern in _patterns(step)]
-        case {"type": "ByteLevel", "add_prefix_space": False}:
-            return [GPT2_PATTERN] if splitter.get("use_regex", True) else []
+        case {"type": "ByteLevel", "add_prefix_space": False, **rest}:
+            return [GPT2_PATTERN] if rest.get("use_regex", True) else []
         case {"type": "Digits", "individual_digits": True}:
             return [r"\p{N}"]
         case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
@@ -136,9 +130,7 @@ def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, size: int) -> 
     )
     writer.add_token_types(kinds)
     # llama.cpp insists on a merge; that of two markers can never apply.
-    writer.add_token_merges(
-        [" ".join(pair) for pair in model["merges"]] or [f"{spellings[0]} {spellings[0]}"]
-    )
+    writer.add_token_merges([" ".join(pair) for pair in model["merges"]] or [f"{spellings[0]} {spellings[0]}"])
     writer.add_bos_token_id(tokenizer.start)
     for add, token in zip(
         (writer.add_eos_token_id, writer.add_eot_token_id), markers.ends or [tokenizer.start], strict=False

@@ -1,6 +1,9 @@
 """Models by hub id."""
 
 import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from huggingface_hub.constants import HF_HUB_CACHE
@@ -31,20 +34,38 @@ def fetch(model_id: str) -> Path:
     return folder
 
 
+def is_id(name: object) -> bool:
+    """A mistyped local path is not sent to the hub."""
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+        return False
+    return not Path(name).parent.exists() and not name.lower().endswith(".gguf")
+
+
+def fetch_file(model_id: str, name: str) -> Path:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    with _explained(f"{name} of {model_id}"):
+        cached = try_to_load_from_cache(model_id, name)
+        return Path(cached if isinstance(cached, str) else hf_hub_download(model_id, name))
+
+
 def _download(model_id: str, patterns: list[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import snapshot_download
+
+    with _explained(model_id):
+        return Path(snapshot_download(model_id, allow_patterns=patterns, ignore_patterns=_OTHER_RUNTIMES))
+
+
+@contextmanager
+def _explained(wanted: str) -> Iterator[None]:
+    from huggingface_hub import errors
 
     try:
-        folder = snapshot_download(model_id, allow_patterns=patterns, ignore_patterns=_OTHER_RUNTIMES)
+        yield
     except errors.GatedRepoError:
-        raise UserError(
-            f"{model_id} is gated. Accept its terms on the hub, then run `hf auth login`."
-        ) from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise UserError(
-            f"There is no folder {model_id}, and the hub shows no such model. Check the name."
-        ) from None
+        raise UserError(f"{wanted} is gated. Accept its terms on the hub, then run `hf auth login`.") from None
+    except (errors.RepositoryNotFoundError, errors.RemoteEntryNotFoundError, errors.HFValidationError):
+        raise UserError(f"There is no {wanted} here or on the hub. Check the name.") from None
     except Exception as error:  # the HTTP client's own types come through
         reason = str(error.__cause__ or error).strip().split("\n")[0]
-        raise UserError(f"Cannot fetch {model_id} ({reason}). Check the name and the network.") from error
-    return Path(folder)
+        raise UserError(f"Cannot fetch {wanted} ({reason}). Check the name and the network.") from error

@@ -89,9 +89,7 @@ def _our_weights(family: str, spec: Spec, theirs: Weights, source: str) -> Weigh
 
 def _bert_weights(spec: Spec, theirs: Weights, source: str) -> Weights:
     def modern(name: str) -> str:
-        return (
-            name.removeprefix("bert.").replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
-        )
+        return name.removeprefix("bert.").replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
     theirs = theirs.renamed(modern)
     token_types = "embeddings.token_type_embeddings.weight"
@@ -110,9 +108,7 @@ def read_tokenizer(folder: Path, config: Config) -> Tokenizer:
     if (folder / "tokenizer.json").exists():
         backend = Tokenizer.from_file(folder / "tokenizer.json").backend
     elif (folder / "merges.txt").exists():
-        vocabulary, merges = tokenizers.models.BPE.read_file(
-            str(folder / "vocab.json"), str(folder / "merges.txt")
-        )
+        vocabulary, merges = tokenizers.models.BPE.read_file(str(folder / "vocab.json"), str(folder / "merges.txt"))
         special = {END_OF_TEXT} & vocabulary.keys()
         refuse_settings(config, {"model_type": ("gpt2",)}, f"{folder} has no tokenizer.json, and")
         backend = Tokenizer.from_merges(vocabulary, merges, [GPT2_PATTERN], special=special).backend
@@ -147,23 +143,14 @@ def _pooling(folder: Path, name: str) -> Pooling:
     """What the files of sentence-transformers say, if the folder has them."""
     if not (folder / "modules.json").exists():
         return Pooling()
-    stages = {
-        stage["type"].rsplit(".", 1)[-1]: stage
-        for stage in json.loads((folder / "modules.json").read_bytes())
-    }
+    stages = {stage["type"].rsplit(".", 1)[-1]: stage for stage in json.loads((folder / "modules.json").read_bytes())}
     for stage in stages:
-        refuse_settings(
-            {"module": stage}, {"module": ("Transformer", "Pooling", "Normalize")}, f"{name}/modules.json"
-        )
+        refuse_settings({"module": stage}, {"module": ("Transformer", "Pooling", "Normalize")}, f"{name}/modules.json")
     settings = read_json(folder / Path(stages["Pooling"]["path"]).name / "config.json")
-    modes = [
-        key.removeprefix("pooling_mode_") for key, on in settings.items() if "pooling_mode_" in key and on
-    ]
+    modes = [key.removeprefix("pooling_mode_") for key, on in settings.items() if "pooling_mode_" in key and on]
     mode = settings.get("pooling_mode") or "+".join(modes)
     refuse_settings({"pooling_mode": mode}, {"pooling_mode": tuple(_POOLING_MODES)}, name)
     reader = optional_json(folder / "sentence_bert_config.json")
     refuse_settings(reader, {"do_lower_case": (False,)}, f"{name}/sentence_bert_config.json")
-    length = reader.get("max_seq_length") or optional_json(folder / "tokenizer_config.json").get(
-        "model_max_length"
-    )
+    length = reader.get("max_seq_length") or optional_json(folder / "tokenizer_config.json").get("model_max_length")
     return Pooling(mode=_POOLING_MODES[mode], normalize="Normalize" in stages, max_tokens=length)  # type: ignore[arg-type]

@@ -44,9 +44,7 @@ def write_huggingface(checkpoint: Checkpoint, out: Path, precision: str) -> None
         "generation_config.json": generation | ids,
         "tokenizer_config.json": settings,
     }
-    texts = {
-        name: json.dumps(content, indent=2, ensure_ascii=False) + "\n" for name, content in files.items()
-    }
+    texts = {name: json.dumps(content, indent=2, ensure_ascii=False) + "\n" for name, content in files.items()}
     texts |= {"tokenizer.json": tokenizer.to_json(), "README.md": model_card.markdown(checkpoint)}
     if markers.chat_template:
         texts["chat_template.jinja"] = markers.chat_template

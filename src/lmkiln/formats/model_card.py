@@ -13,9 +13,7 @@ def facts(checkpoint: Checkpoint) -> dict[str, str]:
         "Chat template": "yes" if checkpoint.tokenizer.markers.chat_template else "no",
     }
     if result := training.get("result"):
-        found["Training"] = (
-            f"{result['tokens']:,} tokens in {result['steps']:,} steps, {result['seconds']:.0f} s"
-        )
+        found["Training"] = f"{result['tokens']:,} tokens in {result['steps']:,} steps, {result['seconds']:.0f} s"
         if "val_bits_per_byte" in result:
             found["Validation"] = f"{result['val_bits_per_byte']:.3f} bits per byte"
         elif "val_loss" in result:

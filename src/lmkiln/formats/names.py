@@ -45,6 +45,10 @@ class Layout:
             for part, rows in zip(names, heights, strict=True)
         ]
 
+    def count_layers(self, theirs: Weights) -> int:
+        pattern = re.compile(re.escape(self.layer).replace(r"\{\}", r"(\d+)"))
+        return 1 + max((int(found[1]) for found in map(pattern.match, theirs) if found), default=0)
+
     def to_ours(self, spec: Spec, theirs: Weights, source: object) -> Weights:
         """Check that they have exactly the tensors of `spec`, and read them under our names."""
         shapes = spec.tensors()
@@ -58,10 +62,7 @@ class Layout:
         refuse_extra(unused, source)
 
         def read(name: str) -> np.ndarray:
-            arrays = [
-                theirs.read(part.name).T if part.transposed else theirs.read(part.name)
-                for part in parts[name]
-            ]
+            arrays = [theirs.read(part.name).T if part.transposed else theirs.read(part.name) for part in parts[name]]
             return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
         return Weights(shapes, read, theirs.identity)
@@ -110,6 +111,22 @@ GATED = Layout(
         "head": "head",
     },
     "blocks.{}.",
+)
+BARK = Layout(
+    {
+        "embed": "input_embeds_layer",
+        "positions": "position_embeds_layer",
+        "attention_norm": "layernorm_1",
+        "attention.qkv": "attn.att_proj",
+        "attention.out": "attn.out_proj",
+        "mlp_norm": "layernorm_2",
+        "mlp.up": "mlp.in_proj",
+        "mlp.down": "mlp.out_proj",
+        "norm": "layernorm_final",
+        "head": "lm_head",
+    },
+    "layers.{}.",
+    ignored=_MASKS,
 )
 LLAMA = Layout(
     {
@@ -174,12 +191,8 @@ def bert_layout(spec: Spec) -> Layout:
         "mlp.up": "intermediate.dense",
         "mlp.down": "output.dense",
     }
-    fixed = {
-        f"{our}.{kind}": f"{their}.LayerNorm.{kind}" for our, their in pairs for kind in ("weight", "bias")
-    }
-    return Layout(
-        modules, "encoder.layer.{}.", ignored=r"^(pooler|cls)\.|position_ids|token_type", fixed=fixed
-    )
+    fixed = {f"{our}.{kind}": f"{their}.LayerNorm.{kind}" for our, their in pairs for kind in ("weight", "bias")}
+    return Layout(modules, "encoder.layer.{}.", ignored=r"^(pooler|cls)\.|position_ids|token_type", fixed=fixed)
 
 
 def with_zero_biases(spec: Spec, weights: Weights) -> Weights:

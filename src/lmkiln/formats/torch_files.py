@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,7 @@ def open_torch_files(paths: Sequence[Path]) -> tuple[Weights, Mapping[str, Any]]
     for path in paths:
         with reading(path, "a torch state dict"), torch.serialization.safe_globals(harmless):
             try:
-                saved = torch.load(path, map_location="cpu", weights_only=True)
+                saved = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
             except pickle.UnpicklingError:
                 raise UserError(
                     f"{path} is damaged or holds Python objects, which lmkiln never loads. "
@@ -47,17 +48,18 @@ def open_torch_files(paths: Sequence[Path]) -> tuple[Weights, Mapping[str, Any]]
     return Weights(shapes, lambda name: tensors[name].detach().float().numpy(), identity), arguments
 
 
+def unwrapped(weights: Weights) -> Weights:
+    """Without the prefixes that DDP and torch.compile add."""
+    return weights.renamed(lambda name: _WRAPPERS.sub("", name))
+
+
 def read_state_dict(path: Path, preset: str, tokenizer: Tokenizer, settings: Mapping[str, Any]) -> Checkpoint:
     """Sizes are read from the shapes. What they cannot reveal must be in `settings` or in the file."""
     if preset not in _LAYOUTS:
         raise unknown("preset for import", preset, _LAYOUTS)
-    theirs, arguments = (
-        (open_safetensors([path]), {}) if path.suffix == ".safetensors" else open_torch_files([path])
-    )
-    theirs = theirs.renamed(lambda name: _WRAPPERS.sub("", name))
-    found = _revealed(preset, theirs, path) | (
-        {"heads": arguments["n_head"]} if "n_head" in arguments else {}
-    )
+    theirs, arguments = (open_safetensors([path]), {}) if path.suffix == ".safetensors" else open_torch_files([path])
+    theirs = unwrapped(theirs)
+    found = _revealed(preset, theirs, path) | ({"heads": arguments["n_head"]} if "n_head" in arguments else {})
     given = found | dict(settings)
     required = ["heads", "context"] + (["block_size"] if given.get("residual") == "gated" else [])
     if missing := [name for name in required if name not in given]:
@@ -83,13 +85,12 @@ def _revealed(preset: str, theirs: Weights, source: Path) -> dict[str, Any]:
         return name, rows, columns
 
     embed, vocab_size, width = matrix("embed")
-    numbers = (re.match(re.escape(layout.layer).replace(r"\{\}", r"(\d+)"), name) for name in theirs)
     found: dict[str, Any] = {
         "vocab_size": vocab_size,
         "width": width,
         "mlp_width": matrix("mlp.down", first)[2],
     }
-    found["layers"] = 1 + max(int(number[1]) for number in numbers if number)
+    found["layers"] = layout.count_layers(theirs)
     found["tied"] = preset != "bark"
     if preset == "bark" or f"{layout.modules['head']}.weight" in theirs:
         head, found["output_vocab_size"], _ = matrix("head")

@@ -17,13 +17,9 @@ _PREDICTIONS = 5
 @dataclass(frozen=True)
 class Capture:
     attention: np.ndarray  # (layers, heads, query, key)
-    hidden_sizes: (
-        np.ndarray
-    )  # (layers + 1, tokens): the RMS of each layer's input, then of the last one's output
+    hidden_sizes: np.ndarray  # (layers + 1, tokens): the RMS of each layer's input, then of the last one's output
     surprise: np.ndarray  # (tokens,) in bits; NaN for the first token, and for an encoder
-    predictions: (
-        np.ndarray
-    )  # (layers + 1, tokens, 5) ids: the likeliest next tokens, were the model to end there
+    predictions: np.ndarray  # (layers + 1, tokens, 5) ids: the likeliest next tokens, were the model to end there
     probabilities: np.ndarray  # of those
     depth_weights: dict[int, np.ndarray]  # by sublayer: (tokens, sources)
     gates: dict[int, float]

@@ -27,9 +27,7 @@ def _fonts_for(text: str) -> list[str]:
     ):
         with suppress(OSError, RuntimeError):  # a font may be gone, or be only bitmaps
             known = (
-                missing
-                and "Last" not in font.name
-                and missing & font_manager.get_font(font.fname).get_charmap().keys()
+                missing and "Last" not in font.name and missing & font_manager.get_font(font.fname).get_charmap().keys()
             )
             if known:
                 missing -= known
@@ -64,9 +62,7 @@ def _draw_heads(
             axes.set_yticks(range(count), labels, fontsize=size)
         return
     edges = np.unique(np.arange(side := 1200 // max(len(layers), len(heads))) * count // side)
-    small = np.maximum.reduceat(
-        np.maximum.reduceat(maps[np.ix_(layers, heads)], edges, axis=2), edges, axis=3
-    )
+    small = np.maximum.reduceat(np.maximum.reduceat(maps[np.ix_(layers, heads)], edges, axis=2), edges, axis=3)
     gap = max(1, len(edges) // 16)
     tiles, step = (
         np.pad(small, [(0, 0), (0, 0), (0, gap), (0, gap)], constant_values=np.nan),
@@ -107,13 +103,11 @@ def draw(
     ):
         warnings.filterwarnings("ignore", "Glyph")
         figure = Figure(figsize=(12, 15), dpi=110, layout="constrained")
-        top, bottom = figure.subfigures(2, 1, height_ratios=(3, 1))
+        top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=(3, 1))[:, 0]
         if layers:
             _draw_heads(top, seen.attention, layers, heads, labels)
         readers, sources, weights = depth
-        surprise, sizes, *rest = bottom.subplots(
-            1, 2 + bool(readers), width_ratios=[2, 1, 1.2][: 2 + bool(readers)]
-        )
+        surprise, sizes, *rest = bottom.subplots(1, 2 + bool(readers), width_ratios=[2, 1, 1.2][: 2 + bool(readers)])
         surprise.bar(range(len(labels)), seen.surprise, width=0.85)
         surprise.set(title="Surprise (bits)", xlim=(-1, len(labels)))
         if len(labels) <= _LABELLED_TOKENS:

@@ -31,9 +31,7 @@ def check_destination(path: Path) -> None:
 
 def _packed(weights: np.ndarray) -> str:
     """A byte for each weight, on a square-root scale that keeps small ones apart; deflated."""
-    return base64.b64encode(
-        zlib.compress(np.rint(np.sqrt(weights) * 255).astype(np.uint8).tobytes(), 3)
-    ).decode()
+    return base64.b64encode(zlib.compress(np.rint(np.sqrt(weights) * 255).astype(np.uint8).tobytes(), 3)).decode()
 
 
 def _rounded(values: np.ndarray) -> Any:
@@ -57,16 +55,13 @@ class Inspection(Capture):
         if spec.residual == "delta":
             return [sublayer_name(index, spec) for index in range(count)]
         names = (
-            f"block {index}" if spec.residual == "block" else sublayer_name(index, spec)
-            for index in range(count - 1)
+            f"block {index}" if spec.residual == "block" else sublayer_name(index, spec) for index in range(count - 1)
         )
         return ["embedding", *names]
 
     def depth_table(self) -> tuple[list[str], list[str], np.ndarray]:
         """Readers, sources, and the mean weight that each reader gives each source; NaN where it has none."""
-        sources = list(
-            dict.fromkeys(name for index in self.depth_weights for name in self.source_names(index))
-        )
+        sources = list(dict.fromkeys(name for index in self.depth_weights for name in self.source_names(index)))
         means = np.full((len(self.depth_weights), len(sources)), np.nan)
         for row, (index, weights) in zip(means, self.depth_weights.items(), strict=True):
             row[[sources.index(name) for name in self.source_names(index)]] = weights.mean(axis=0)
@@ -87,9 +82,7 @@ class Inspection(Capture):
             "hiddenSizes": _rounded(self.hidden_sizes),
             "predictions": self.predictions.tolist(),
             "probabilities": _rounded(self.probabilities),
-            "spellings": {
-                token: self.tokenizer.readable([token])[0] for token in np.unique(self.predictions).tolist()
-            },
+            "spellings": {token: self.tokenizer.readable([token])[0] for token in np.unique(self.predictions).tolist()},
             "depth": {
                 "readers": readers,
                 "sources": sources,

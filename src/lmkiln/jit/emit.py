@@ -134,9 +134,7 @@ def pair_dot(builder: Builder, sums: Value, first: Value, second: Value) -> Valu
         return call(builder, "llvm.x86.avx512.vpdpwssd.512", sums.type, sums, first, second)
     halves = []
     for start in (0, lanes // 2):
-        total, *factors = (
-            shuffle(builder, value, range(start, start + lanes // 2)) for value in (sums, first, second)
-        )
+        total, *factors = (shuffle(builder, value, range(start, start + lanes // 2)) for value in (sums, first, second))
         shorts = (builder.bitcast(factor, ir.VectorType(INT16, lanes)) for factor in factors)
         halves.append(builder.add(total, call(builder, "llvm.x86.avx2.pmadd.wd", total.type, *shorts)))
     return shuffle(builder, halves[0], range(lanes), halves[1])

@@ -18,10 +18,7 @@ from lmkiln.jit.vector import intrinsic, kernel
 TILE_ROWS = 6
 _ACCUMULATORS = TARGET.accumulators
 _SHAPES = [
-    (rows, vectors)
-    for rows in range(1, TILE_ROWS + 1)
-    for vectors in (1, 2, 4)
-    if rows * vectors <= _ACCUMULATORS
+    (rows, vectors) for rows in range(1, TILE_ROWS + 1) for vectors in (1, 2, 4) if rows * vectors <= _ACCUMULATORS
 ]
 
 
@@ -46,16 +43,12 @@ def _emit_tile(rows: int, vectors: int, kind: str, fetches: bool, builder: Any, 
         for distance in range(0, vectors * vector_bytes if fetches else 0, 64):
             emit.prefetch(builder, emit.offset(builder, emit.offset(builder, line, ahead), distance), 2)
         factors = [
-            emit.widen(
-                builder, emit.read(builder, emit.offset(builder, line, at, vector_bytes), stored), kind
-            )
+            emit.widen(builder, emit.read(builder, emit.offset(builder, line, at, vector_bytes), stored), kind)
             for at in range(vectors)
         ]
         updated: list[Any] = []
         for row in range(rows):
-            scalar = emit.read(
-                builder, emit.offset(builder, column, row_stride, 4 * row), INT32 if paired else FLOAT
-            )
+            scalar = emit.read(builder, emit.offset(builder, column, row_stride, 4 * row), INT32 if paired else FLOAT)
             spread = emit.splat(builder, scalar, LANES)
             for factor in factors:
                 total = sums[len(updated)]
@@ -68,9 +61,7 @@ def _emit_tile(rows: int, vectors: int, kind: str, fetches: bool, builder: Any, 
 
     starts = [emit.constant(stored, 0) if paired else before(target) for target in targets]
     for target, value in zip(targets, emit.counted_loop(builder, depth, starts, step), strict=True):
-        emit.write(
-            builder, target, builder.fadd(builder.sitofp(value, floats), before(target)) if paired else value
-        )
+        emit.write(builder, target, builder.fadd(builder.sitofp(value, floats), before(target)) if paired else value)
 
 
 @intrinsic

@@ -129,9 +129,7 @@ def view(typing: Any, source: Any, kind: Any) -> Any:
 @intrinsic
 def given(typing: Any, pointer: Any) -> Any:
     """Whether a pointer argument is not None."""
-    return types.boolean(pointer), lambda _, builder, __, values: builder.icmp_unsigned(
-        "!=", values[0], ADDRESS(None)
-    )
+    return types.boolean(pointer), lambda _, builder, __, values: builder.icmp_unsigned("!=", values[0], ADDRESS(None))
 
 
 @intrinsic
@@ -149,7 +147,7 @@ def holds(typing: Any, pointer: Any, kind: Any) -> Any:
 
 def decoder(arguments: Any, real: str = "f32") -> Callable[[Any], Any]:
     """The inverse of `abi.encode`: an intrinsic from an address to a NamedTuple of this class."""
-    scalars = {int: types.int64, float: types.float64}
+    scalars: dict[Any, Any] = {int: types.int64, float: types.float64}
     kinds = [real if kind == "real" else kind for kind in field_kinds(arguments)]
     members = [scalars.get(kind) or PointerType(kind) for kind in kinds]
     result = types.NamedTuple(members, arguments)

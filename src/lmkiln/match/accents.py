@@ -38,9 +38,7 @@ class Accents:
             paths = {
                 spelling: max(
                     (
-                        score
-                        + count / sum(choices.values())
-                        + 2 * min(3, self._pairs[last, spelling]) ** 0.5,
+                        score + count / sum(choices.values()) + 2 * min(3, self._pairs[last, spelling]) ** 0.5,
                         (*path, spelling),
                     )
                     for last, (score, path) in paths.items()
@@ -51,12 +49,6 @@ class Accents:
 
         def spelt(word: re.Match[str]) -> str:
             spelling = next(best, word[0].lower())
-            return (
-                word[0]
-                if spelling == word[0].lower()
-                else spelling.capitalize()
-                if word[0].istitle()
-                else spelling
-            )
+            return word[0] if spelling == word[0].lower() else spelling.capitalize() if word[0].istitle() else spelling
 
         return _WORD.sub(spelt, text)

@@ -65,9 +65,7 @@ class _Sheet:
         self.lexical = lexical_index(keys)
         if embedder is not None:
             paths = [str(path.resolve()) for path, _ in source.files]
-            self.vectors = question_vectors(
-                embedder, [_composed(question) for question in self.questions], paths
-            )
+            self.vectors = question_vectors(embedder, [_composed(question) for question in self.questions], paths)
             self.accents = Accents(text for row in rows for text in row)
 
 
@@ -94,9 +92,7 @@ class Faq:
         self._current()
         if embedder is not None:
             vectors = embedder.embed(_UNRELATED, normalize=True)
-            self._floor = float(
-                np.clip((vectors @ vectors.T)[np.triu_indices(len(vectors), 1)].mean(), 0, 0.99)
-            )
+            self._floor = float(np.clip((vectors @ vectors.T)[np.triu_indices(len(vectors), 1)].mean(), 0, 0.99))
 
     def _current(self) -> _Sheet:
         with self._lock:
@@ -126,17 +122,13 @@ class Faq:
         for start in range(0, len(queries), 256):
             some = queries[start : start + 256]
             meanings = self._meanings(sheet, some)
-            results += [
-                self._best(sheet, each, meaning, top) for each, meaning in zip(some, meanings, strict=True)
-            ]
+            results += [self._best(sheet, each, meaning, top) for each, meaning in zip(some, meanings, strict=True)]
         return results[0] if isinstance(query, str) else results
 
     def _meanings(self, sheet: _Sheet, queries: Sequence[str]) -> Sequence[np.ndarray | None]:
         if self.embedder is None:
             return [None] * len(queries)
-        vectors = self.embedder.embed(
-            [sheet.accents.restore(_composed(each)) for each in queries], normalize=True
-        )
+        vectors = self.embedder.embed([sheet.accents.restore(_composed(each)) for each in queries], normalize=True)
         return list((vectors @ sheet.vectors.T - self._floor) / (1 - self._floor))
 
     def _best(self, sheet: _Sheet, query: str, meaning: np.ndarray | None, top: int) -> Matches:
@@ -148,14 +140,12 @@ class Faq:
         # A stored question, however it is typed, finds itself. Among those that fold alike, the nearest spelling wins.
         for row in sheet.rows_by_key.get(key, ()) if key else ():
             ranks[row] = 1 + (
-                _composed(sheet.questions[row]).casefold().strip("?？ ")
-                == _composed(query).casefold().strip("?？ ")
+                _composed(sheet.questions[row]).casefold().strip("?？ ") == _composed(query).casefold().strip("?？ ")
             )
         rows = np.argpartition(-ranks, min(top, len(ranks)) - 1)[:top]
         best = sorted(rows.tolist(), key=lambda row: (-ranks[row], row))
         matches = [
-            Match(sheet.questions[row], sheet.answers[row], round(min(1.0, float(ranks[row])), 4))
-            for row in best
+            Match(sheet.questions[row], sheet.answers[row], round(min(1.0, float(ranks[row])), 4)) for row in best
         ]
         return Matches(query, bool(key) and matches[0].score >= self.threshold, matches)
 
@@ -163,9 +153,7 @@ class Faq:
         """For a sheet of other questions with the right answers: how often the best match has that answer."""
         asked = read_answered(Source.find(data, encoding=self._encoding), self._columns)
         results = self.match(asked.questions, top=1)
-        right = [
-            result.matches[0].answer == answer for result, answer in zip(results, asked.answers, strict=True)
-        ]
+        right = [result.matches[0].answer == answer for result, answer in zip(results, asked.answers, strict=True)]
         matched = [result.matched for result in results]
         return {
             "accuracy": float(np.mean(right)),

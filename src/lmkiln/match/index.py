@@ -53,7 +53,7 @@ def question_vectors(embedder: Model, questions: Sequence[str], sheet: object) -
     vectors = np.empty((len(questions), embedder.spec.width), np.float32)
     vectors[places >= 0] = known[places[places >= 0]]
     vectors[places < 0] = embedder.embed(
-        [questions[row] for row in np.flatnonzero(places < 0)], normalize=True
+        [questions[row] for row in np.flatnonzero(places < 0).tolist()], normalize=True
     )
     _save(path, [keys, vectors])
     return vectors

@@ -15,9 +15,7 @@ def _runs(texts: Sequence[str], first_number: int = 0) -> tuple[np.ndarray, np.n
     """Sorted keys for the distinct runs of each folded text, and how often each occurs in it."""
     joined = "".join(f" {text} " for text in texts)
     codes = np.frombuffer(joined.encode("utf-32-le", "replace"), np.uint32).astype(np.uint64)
-    numbers = np.repeat(
-        np.arange(len(texts), dtype=np.uint64) + first_number, [len(text) + 2 for text in texts]
-    )
+    numbers = np.repeat(np.arange(len(texts), dtype=np.uint64) + first_number, [len(text) + 2 for text in texts])
     hashes, keys = np.zeros_like(codes), []
     for length in range(1, min(_LONGEST_RUN, len(codes)) + 1):
         count = len(codes) - length + 1
@@ -58,9 +56,7 @@ class LexicalIndex(NamedTuple):
         ends = np.where(self.runs[places] == keys >> _TEXT_BITS, self.starts[places + 1], starts)
         weights = (1 + np.log(repeats)) * _rarity(ends - starts, count)
         scores = np.zeros(count, np.float32)
-        for start, end, weight in zip(
-            starts.tolist(), ends.tolist(), weights / np.linalg.norm(weights), strict=True
-        ):
+        for start, end, weight in zip(starts.tolist(), ends.tolist(), weights / np.linalg.norm(weights), strict=True):
             if end > start:
                 np.add.at(scores, self.texts[start:end], self.weights[start:end] * weight)
         return scores

@@ -32,9 +32,7 @@ class Cache:
 
     def slots(self, count: int) -> Tensor:
         if self.length + count > self.capacity:
-            raise UserError(
-                f"The cache holds {self.length} of {self.capacity} tokens; {count} more do not fit."
-            )
+            raise UserError(f"The cache holds {self.length} of {self.capacity} tokens; {count} more do not fit.")
         return torch.arange(self.length, self.length + count, device=self.states.device)[None]
 
     def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:

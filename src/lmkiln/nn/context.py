@@ -51,6 +51,6 @@ class Context:
 
     def mask(self, keys: int) -> Tensor:
         """(batch or 1, 1, time, keys): which keys each token attends to."""
-        first, end = self.visible[:, :, None, :, None]
+        first, end = self.visible[:, :, None, :, None].unbind()
         index = torch.arange(keys, device=first.device)
         return (index >= first) & (index < end)

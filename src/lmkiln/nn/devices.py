@@ -26,9 +26,7 @@ def resolve_device(name: str) -> torch.device:
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise UserError(
-            _CUDA_ADVICE if lacks_cuda_build else f"There is no device {name} here. Use --device cpu."
-        )
+        raise UserError(_CUDA_ADVICE if lacks_cuda_build else f"There is no device {name} here. Use --device cpu.")
     if device.type == "mps" and not torch.backends.mps.is_available():
         raise UserError("There is no mps device here. Use --device cpu.")
     return device
@@ -46,6 +44,4 @@ def fast_precision(device: torch.device) -> str:
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
-    return torch.autocast(
-        device.type, torch.bfloat16 if precision == "f32" else DTYPES[precision], precision != "f32"
-    )
+    return torch.autocast(device.type, torch.bfloat16 if precision == "f32" else DTYPES[precision], precision != "f32")

@@ -22,9 +22,7 @@ class Inputs:
         self.embeddings, self.length = other.embeddings, length
 
     def extend(self, new: torch.Tensor) -> torch.Tensor:
-        self.embeddings = (
-            new if self.embeddings is None else torch.cat([self.embeddings[:, : self.length], new], dim=1)
-        )
+        self.embeddings = new if self.embeddings is None else torch.cat([self.embeddings[:, : self.length], new], dim=1)
         self.length = self.embeddings.shape[1]
         return self.embeddings
 
@@ -44,7 +42,7 @@ class TorchExecutor:
     @torch.no_grad()
     def embeddings(self, tokens: Sequence[int]) -> np.ndarray:
         check_chunk(self.spec, Chunk(tokens, None, 0), whole=False)
-        return self.model.embed.weight[list(tokens)].float().cpu().numpy()
+        return np.asarray(self.model.embed.weight[list(tokens)].float().cpu())
 
     @torch.no_grad()
     def run(self, chunks: Sequence[Chunk], hidden: bool = False) -> np.ndarray:

@@ -17,16 +17,14 @@ class Adapted(nn.Module):
         super().__init__()
         self.weight, self.bias = linear.weight, linear.bias
         self.register_buffer("working", linear.weight.detach().to(dtype), persistent=False)  # cast once
-        self.down = nn.Parameter(
-            torch.randn(rank, linear.in_features, generator=generator) * linear.in_features**-0.5
-        )
+        self.down = nn.Parameter(torch.randn(rank, linear.in_features, generator=generator) * linear.in_features**-0.5)
         self.up = nn.Parameter(torch.zeros(linear.out_features, rank))
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.flatten(0, -2)
         output = nn.functional.linear(rows, self.working, self.bias)
         output.addmm_(rows @ self.down.T, self.up.T.to(output.dtype), alpha=_SCALE)
-        return output.unflatten(0, x.shape[:-1])
+        return output.view(*x.shape[:-1], -1)
 
 
 def add_adapters(model: Transformer, rank: int, dtype: torch.dtype, seed: int) -> None:

@@ -17,7 +17,9 @@ _MIN_CHUNK_ROWS = 512  # below this, summing the head's gradient costs more than
 def head_loss(hidden: Tensor, head: Tensor, targets: Tensor, smoothing: float = 0.0) -> tuple[Tensor, Tensor]:
     """Summed over the targets that count: the loss to train on, and the loss without smoothing."""
     learning = torch.is_grad_enabled() and (hidden.requires_grad or head.requires_grad)
-    objective, plain = _HeadLoss.apply(hidden.flatten(0, -2), head, targets.flatten(), smoothing, learning)
+    objective, plain = _HeadLoss.apply(  # type: ignore[no-untyped-call]
+        hidden.flatten(0, -2), head, targets.flatten(), smoothing, learning
+    )
     return objective, plain
 
 

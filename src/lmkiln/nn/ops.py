@@ -42,10 +42,7 @@ class Ops:
 
     def depth_weights(self, sources: Sequence[Tensor], probe: Tensor, eps: float) -> Tensor:
         """(batch, time, sources): a softmax of probe . source, each source RMS-normed if `eps` is above 0."""
-        scores = [
-            ((F.rms_norm(each, each.shape[-1:], eps=eps) if eps else each) * probe).sum(-1)
-            for each in sources
-        ]
+        scores = [((F.rms_norm(each, each.shape[-1:], eps=eps) if eps else each) * probe).sum(-1) for each in sources]
         return torch.stack(scores, dim=-1).softmax(-1)
 
     def mix(

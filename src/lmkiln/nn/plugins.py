@@ -25,13 +25,9 @@ def load_plugin(file: str | PathLike[str] | None) -> Parts | None:
     if found is None or not Path(file).is_file():
         raise UserError(f"There is no Python file {file} to plug in.")
     module = sys.modules[name] = importlib.util.module_from_spec(found)
-    exec(
-        compile(Path(file).read_bytes(), file, "exec"), vars(module)
-    )  # a mistake in it shows its own traceback
+    exec(compile(Path(file).read_bytes(), file, "exec"), vars(module))  # a mistake in it shows its own traceback
     classes = {part: getattr(module, title, None) for title, part in _CLASSES.items()}
-    parts = {
-        part: kind for part, kind in classes.items() if isinstance(kind, type) and kind.__module__ == name
-    }
+    parts = {part: kind for part, kind in classes.items() if isinstance(kind, type) and kind.__module__ == name}
     if not parts:
         raise UserError(f"{file} defines none of the classes {', '.join(_CLASSES)}.")
     return parts
@@ -45,17 +41,11 @@ def with_plugin(spec: Spec, plugin: Parts) -> Spec:
         torch.manual_seed(0)
         model = Transformer(spec, 0, plugin).eval()
         for weight in model.parameters():  # a part that starts at zero would hide what it reads
-            weight += 0.05 * torch.randn_like(weight)
+            weight.add_(torch.randn_like(weight), alpha=0.05)
         tokens = torch.randint(spec.vocab_size, (2, min(12, spec.context)))
     shared = tokens.shape[1] // 2
     other = torch.cat([tokens[:, :shared], (tokens[:, shared:] + 1) % spec.vocab_size], dim=1)
-    if spec.causal and not torch.allclose(
-        model.hidden(tokens)[:, :shared], model.hidden(other)[:, :shared], atol=1e-5
-    ):
-        raise UserError(
-            "The plug-in lets a token see later ones, so its loss would mean nothing. Make it causal."
-        )
-    tensors = [
-        (name, tuple(tensor.shape)) for name, tensor in model.state_dict().items() if part_of(name) in plugin
-    ]
+    if spec.causal and not torch.allclose(model.hidden(tokens)[:, :shared], model.hidden(other)[:, :shared], atol=1e-5):
+        raise UserError("The plug-in lets a token see later ones, so its loss would mean nothing. Make it causal.")
+    tensors = [(name, tuple(tensor.shape)) for name, tensor in model.state_dict().items() if part_of(name) in plugin]
     return spec.replace(plugin_tensors=tensors)

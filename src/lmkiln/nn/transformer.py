@@ -63,9 +63,7 @@ class Transformer(nn.Module):
             model = cls(spec, 0, plugin)
         if {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()} != spec.tensors():
             raise UserError("The plug-in's tensors are not the ones that this model was trained with.")
-        model.load_state_dict(
-            {name: torch.tensor(weights[name]) for name in spec.tensors()}, assign=not plugin
-        )
+        model.load_state_dict({name: torch.tensor(weights[name]) for name in spec.tensors()}, assign=not plugin)
         return model
 
     @torch.no_grad()
@@ -149,7 +147,7 @@ class Transformer(nn.Module):
         for layer in cast(list[Layer], self.layers):
             attention = partial(layer.attention, context=context)
             sublayers.append(
-                Sublayer(layer.attention_norm, attention, dropout, recompute, trace and trace.hidden)
+                Sublayer(layer.attention_norm, attention, dropout, recompute, trace.hidden if trace else None)
             )
             sublayers.append(Sublayer(layer.mlp_norm, layer.mlp, dropout, recompute, None))
         x = self.residual(x, sublayers, trace)

@@ -44,9 +44,7 @@ def make_app(service: Service) -> FastAPI:
     async def static(name: str) -> Response:
         if name not in assets:
             raise HTTPException(404)
-        return Response(
-            assets[name], media_type=_TYPES[name.rpartition(".")[2]], headers={"Cache-Control": "no-cache"}
-        )
+        return Response(assets[name], media_type=_TYPES[name.rpartition(".")[2]], headers={"Cache-Control": "no-cache"})
 
     @app.get("/health")
     async def health() -> Response:

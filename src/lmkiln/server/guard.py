@@ -53,9 +53,7 @@ class Guard:
             raise Refusal(403, "Requests from other sites' pages are refused.")
         if self._key and path not in ("/", "/health") and not path.startswith("/static/"):
             scheme, _, given = headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(
-                given.encode("latin-1"), self._key.encode()
-            ):
+            if scheme.lower() != "bearer" or not hmac.compare_digest(given.encode("latin-1"), self._key.encode()):
                 raise Refusal(
                     401, "Send the API key as the header `Authorization: Bearer KEY`.", code="invalid_api_key"
                 )

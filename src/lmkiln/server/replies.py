@@ -71,9 +71,7 @@ class Reply(Response):
                 await self._ticket.news.wait()
                 failure = self._failure()
                 whole = {"choices": self._new_parts(), "usage": self._usage()}
-                await (failure.response() if failure else JSONResponse(self._head | whole))(
-                    scope, receive, send
-                )
+                await (failure.response() if failure else JSONResponse(self._head | whole))(scope, receive, send)
         finally:
             watcher.cancel()
             self._ticket.cancel()
@@ -97,7 +95,9 @@ class Reply(Response):
 
     def _failure(self) -> Refusal | None:
         error = next((choice.request.error for choice in self._choices if choice.request.error), None)
-        return error and Refusal(
+        if error is None:
+            return None
+        return Refusal(
             500, str(error) if isinstance(error, UserError) else f"The engine failed: {type(error).__name__}."
         )
 
@@ -127,9 +127,7 @@ class Reply(Response):
                 "logprobs": None,
             }
             if self._logprobs:
-                part["logprobs"] = (
-                    self._chat_scores(scores) if self._chat else self._text_scores(scores, choice)
-                )
+                part["logprobs"] = self._chat_scores(scores) if self._chat else self._text_scores(scores, choice)
             if not self._chat:
                 part["text"] = text
             elif self._ticket.streaming:
@@ -166,10 +164,7 @@ class Reply(Response):
         }
         for score in scores:
             known = score.logprob == score.logprob
-            top = {
-                self._spelling(token): logprob
-                for token, logprob in [*score.top, (score.token, score.logprob)]
-            }
+            top = {self._spelling(token): logprob for token, logprob in [*score.top, (score.token, score.logprob)]}
             values = (
                 self._spelling(score.token),
                 score.logprob if known else None,

@@ -77,14 +77,10 @@ class Turn(BaseModel):
     tool_calls: Annotated[list[Any], Field(max_length=0)] | None = None
 
     def message(self) -> dict[str, str]:
-        parts = (
-            self.content if isinstance(self.content, list) else [{"type": "text", "text": self.content or ""}]
-        )
+        parts = self.content if isinstance(self.content, list) else [{"type": "text", "text": self.content or ""}]
         for part in parts:
             if part.get("type") != "text" or not isinstance(part.get("text"), str):
-                raise Refusal(
-                    400, f"Only parts of text are supported, not {str(part.get('type'))[:40]!r}.", "messages"
-                )
+                raise Refusal(400, f"Only parts of text are supported, not {str(part.get('type'))[:40]!r}.", "messages")
         return {
             "role": "system" if self.role == "developer" else self.role,
             "content": "".join(part["text"] for part in parts),
@@ -135,9 +131,7 @@ async def read_body(request: Request, kind: type[Parsed]) -> Parsed:
         raise Refusal(400, f"{param or 'The body'}: {problem['msg']}.", param) from None
     for name, value in (body.model_extra or {}).items():
         if value is not None and name not in _HARMLESS and value not in _NEUTRAL.get(name, ()):
-            raise Refusal(
-                400, f"The parameter {name[:60]} is not supported.", name[:60], "unsupported_parameter"
-            )
+            raise Refusal(400, f"The parameter {name[:60]} is not supported.", name[:60], "unsupported_parameter")
     return body
 
 

@@ -37,7 +37,7 @@ class Service:
             embedder or (faq.embedder if faq is not None else None) or model,
         )
         self.driver = Driver(model.scheduler) if model and model.spec.causal else None
-        self.metrics = Metrics(self.driver and self.driver.scheduler)
+        self.metrics = Metrics(self.driver.scheduler if self.driver else None)
         self._models = {each.short_name: each for each in (model, self.embedder) if each}
         self._started, self._jobs, self._threads = int(time.time()), 0, CapacityLimiter(4)
         self._inspecting = CapacityLimiter(1)  # each one can take hundreds of megabytes
@@ -53,8 +53,7 @@ class Service:
 
     def models(self) -> list[dict[str, Any]]:
         return [
-            {"id": name, "object": "model", "created": self._started, "owned_by": "lmkiln"}
-            for name in self._models
+            {"id": name, "object": "model", "created": self._started, "owned_by": "lmkiln"} for name in self._models
         ]
 
     def about(self) -> dict[str, Any]:
@@ -62,14 +61,9 @@ class Service:
         model, shown = self.model, self.model or self.embedder
         metrics = Path(shown.name, "metrics.jsonl") if shown and shown.checkpoint.manifest.training else None
         records = (
-            [json.loads(line) for line in metrics.read_text().splitlines()]
-            if metrics and metrics.exists()
-            else []
+            [json.loads(line) for line in metrics.read_text().splitlines()] if metrics and metrics.exists() else []
         )
-        curves = {
-            key: [(each["tokens"], each[key]) for each in records if key in each]
-            for key in ("loss", "val_loss")
-        }
+        curves = {key: [(each["tokens"], each[key]) for each in records if key in each] for key in ("loss", "val_loss")}
         return {
             "name": shown.short_name if shown else "Questions and answers",
             "writes": self.driver is not None,
@@ -86,7 +80,7 @@ class Service:
         if self.model is None or self.driver is None:
             raise Refusal(400, "This server has no model that writes text.", "model")
         model, started, copies = self.model, time.monotonic(), body.n or 1
-        given = [body.messages] if isinstance(body, schemas.Chat) else schemas.as_list(body.prompt or "")
+        given: list[Any] = [body.messages] if isinstance(body, schemas.Chat) else schemas.as_list(body.prompt or "")
         if len(given) * copies > limits.SEQUENCES:
             raise Refusal(400, f"Prompts times n may be at most {limits.SEQUENCES}.", "prompt")
         self.driver.check_room(len(given) * copies)
@@ -126,9 +120,7 @@ class Service:
             options: Any = body.model_dump(include=_SAMPLING) | {"max_tokens": most, "logprobs": logprobs}
             choices = []
             for prompt, tokens in zip(given, prompts, strict=True):
-                text = (
-                    "" if not echo else prompt if isinstance(prompt, str) else model.tokenizer.decode(tokens)
-                )
+                text = "" if not echo else prompt if isinstance(prompt, str) else model.tokenizer.decode(tokens)
                 scores = _prompt_scores(model, tokens, logprobs) if echo and logprobs is not None else []
                 for copy in range(copies):
                     seed = None if body.seed is None else body.seed + copy
@@ -162,12 +154,10 @@ class Service:
             ids = embedder.embedding_tokens(texts)[0]
             vectors, count = embedder.embed(ids).astype("<f4"), sum(map(len, ids))
             encoded = (
-                base64.b64encode(row).decode() if body.encoding_format == "base64" else row.tolist()
-                for row in vectors
+                base64.b64encode(row).decode() if body.encoding_format == "base64" else row.tolist() for row in vectors
             )
             data = [
-                {"object": "embedding", "index": index, "embedding": vector}
-                for index, vector in enumerate(encoded)
+                {"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(encoded)
             ]
             return {
                 "object": "list",

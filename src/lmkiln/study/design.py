@@ -37,9 +37,7 @@ class Variant(BaseModel):
         """From NAME, or NAME:key=value,key=value."""
         name, _, listed = text.partition(":")
         if not re.fullmatch(r"\w[\w.+-]{0,39}", name):
-            raise UserError(
-                f"A variant starts with a short name, as in gated:model.residual=gated; not {text!r}."
-            )
+            raise UserError(f"A variant starts with a short name, as in gated:model.residual=gated; not {text!r}.")
         fields: dict[str, Any] = {"model": {}, "train": {}}
         for change in filter(None, listed.split(",")):
             key, equals, value = map(str.strip, change.partition("="))
@@ -91,9 +89,7 @@ class Design(BaseModel):
     def spec(self, variant: Variant) -> Spec:
         return make_spec(variant.preset or self.preset, **self.model | variant.model)
 
-    def settings(
-        self, variant: Variant, seed: int | None, rate: float = 1.0, share: float = 1.0
-    ) -> TrainSettings:
+    def settings(self, variant: Variant, seed: int | None, rate: float = 1.0, share: float = 1.0) -> TrainSettings:
         """For one run, at `rate` times the learning rates and `share` of the budget. A seed of None is the sweep's."""
         own = validated(TrainSettings, variant.train, "train").model_dump(include=set(variant.train))
         given, spec = self.train | own, self.spec(variant)

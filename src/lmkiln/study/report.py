@@ -32,14 +32,12 @@ def draw(summary: dict[str, Any]) -> bytes:
         longest = max(map(len, each["curves"]))
         if not longest:
             continue
-        tokens, seconds, bits = np.array(
-            [curve for curve in each["curves"] if len(curve) == longest]
-        ).transpose(2, 0, 1)
+        tokens, seconds, bits = np.array([curve for curve in each["curves"] if len(curve) == longest]).transpose(
+            2, 0, 1
+        )
         late += bits[:, longest // 3 :].ravel().tolist()
         for axes, along in ((by_tokens, tokens), (by_time, seconds)):
-            axes.plot(
-                along.mean(0), bits.mean(0), color=colour, linewidth=1.4, label=each["name"].lstrip("_")
-            )
+            axes.plot(along.mean(0), bits.mean(0), color=colour, linewidth=1.4, label=each["name"].lstrip("_"))
             axes.fill_between(along.mean(0), bits.min(0), bits.max(0), color=colour, alpha=0.18, linewidth=0)
     differences.axvline(0, color="0.3", linewidth=1)
     differences.set_yticks(range(1, len(variants)), [each["name"] for each in variants[1:]])
@@ -63,9 +61,7 @@ def draw(summary: dict[str, Any]) -> bytes:
 
 
 def as_html(summary: dict[str, Any], picture: bytes) -> str:
-    template = jinja2.Template(
+    template: jinja2.Template = jinja2.Template(
         files("lmkiln.study").joinpath("report.html").read_text("utf-8"), autoescape=True
     )
-    return template.render(
-        summary, columns=COLUMNS, rows=table(summary), picture=base64.b64encode(picture).decode()
-    )
+    return template.render(summary, columns=COLUMNS, rows=table(summary), picture=base64.b64encode(picture).decode())

@@ -38,9 +38,7 @@ def summarise(study: Study, arguments: Sequence[str]) -> dict[str, Any]:
     first = design.variants[0]
     baseline = finished(study.runs(first))
     halves = _scores(finished(study.runs(first, 0.5)))
-    doubling = (
-        fmean(half - whole for half, whole in zip(halves, _scores(baseline), strict=False)) if halves else 0.0
-    )
+    doubling = fmean(half - whole for half, whole in zip(halves, _scores(baseline), strict=False)) if halves else 0.0
     variants = []
     for variant in design.variants:
         results = finished(study.runs(variant))
@@ -90,9 +88,7 @@ def summarise(study: Study, arguments: Sequence[str]) -> dict[str, Any]:
     ]
     for section in ("model", "train"):
         command += [
-            word
-            for key, value in getattr(design, section).items()
-            for word in (f"--{section}.{key}", str(value))
+            word for key, value in getattr(design, section).items() for word in (f"--{section}.{key}", str(value))
         ]
     command += ["--sweep", ",".join(f"{rate:g}" for rate in design.sweep)] if design.sweep else []
     for variant in design.variants:
@@ -117,9 +113,7 @@ def table(summary: dict[str, Any]) -> list[list[str]]:
         )
         if verdict == "inconclusive" and interval and each["difference"]:
             verdict += (
-                f" (about {each['seeds_needed']} seeds)"
-                if each["seeds_needed"]
-                else f" (over {MOST_SEEDS} seeds)"
+                f" (about {each['seeds_needed']} seeds)" if each["seeds_needed"] else f" (over {MOST_SEEDS} seeds)"
             )
         if each["diverged"]:
             verdict += f", diverged in {len(each['diverged'])} of {summary['seeds']}"

@@ -19,9 +19,7 @@ from lmkiln.training.options import Options
 log = logging.getLogger(__name__)
 
 
-def compare(
-    options: Options, variants: Sequence[str], seeds: int | None, sweep: Sequence[float]
-) -> dict[str, Any]:
+def compare(options: Options, variants: Sequence[str], seeds: int | None, sweep: Sequence[float]) -> dict[str, Any]:
     parsed = [Variant.parse(text) for text in ([variants] if isinstance(variants, str) else variants)]
     if seeds is not None and not 1 <= seeds <= MOST_SEEDS:
         raise UserError(f"--seeds must be from 1 to {MOST_SEEDS}.")
@@ -29,9 +27,7 @@ def compare(
         raise UserError("--sweep takes multiples of the learning rates, such as 0.5,1,2.")
     for name in ("base", "lora", "task", "plugin"):
         if getattr(options, name):
-            raise UserError(
-                f"A study trains on text from scratch and takes no {name}. A variant can have plugin=FILE."
-            )
+            raise UserError(f"A study trains on text from scratch and takes no {name}. A variant can have plugin=FILE.")
     with claimed(options.out, DESIGN):
         study = Study(options, parsed, seeds, sweep)
         study.carry_out()
@@ -39,9 +35,7 @@ def compare(
         picture = report.draw(summary)
         with storage.replacing(options.out / "curves.png") as partial:
             partial.write_bytes(picture)
-        storage.write_text(
-            options.out / "results.json", json.dumps(summary, indent=2, ensure_ascii=False) + "\n"
-        )
+        storage.write_text(options.out / "results.json", json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
         storage.write_text(options.out / "report.html", report.as_html(summary, picture))
     log.info(f"The report is {options.out / 'report.html'}")
     return summary
@@ -49,13 +43,7 @@ def compare(
 
 def _data_arguments(options: Options) -> list[str]:
     def listed(paths: Any) -> list[str]:
-        return (
-            []
-            if paths is None
-            else [str(paths)]
-            if isinstance(paths, str | os.PathLike)
-            else list(map(str, paths))
-        )
+        return [] if paths is None else [str(paths)] if isinstance(paths, str | os.PathLike) else list(map(str, paths))
 
     flags = {name: listed(getattr(options, name)) for name in ("val", "tokenizer", "column", "encoding")}
     return listed(options.data) + [

@@ -80,7 +80,7 @@ def run(job: Job) -> None:
     size = material.validation_bytes
     if job.part != (0, 1):
         size = len(tokenizer.decode(scored.targets[scored.targets != IGNORED].tolist()).encode())
-    to_bits_per_byte = scored.count / size / log(2)
+    to_bits_per_byte = scored.counted / size / log(2)
 
     model = new_model(job.spec, settings.seed, load_plugin(job.plugin))
     learner = Learner(Objective(model, settings.label_smoothing), settings, device, job.threads, Ranks())
@@ -101,7 +101,7 @@ def run(job: Job) -> None:
         result: dict[str, Any] = {"bits_per_byte": None}
         try:
             loop.run()
-            result["bits_per_byte"] = learner.total_loss(scored, "f32") / scored.count * to_bits_per_byte
+            result["bits_per_byte"] = learner.total_loss(scored, "f32") / scored.counted * to_bits_per_byte
         except Diverged:
             folder.save_metrics(state.metrics)
         speeds = [each["tokens_per_second"] for each in state.metrics if "tokens_per_second" in each]
@@ -116,9 +116,7 @@ def run(job: Job) -> None:
             "tokens": state.tokens,
             "seconds": state.seconds,
             "tokens_per_second": float(np.median(speeds or [0])),
-            "peak_memory": torch.cuda.max_memory_allocated(device)
-            if device.type == "cuda"
-            else peak_memory(),
+            "peak_memory": torch.cuda.max_memory_allocated(device) if device.type == "cuda" else peak_memory(),
         }
         finished = record.model_copy(update={"result": result})
         folder.finish(manifest.model_copy(update={"training": finished.model_dump(mode="json")}))

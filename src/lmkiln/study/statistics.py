@@ -17,9 +17,7 @@ class Difference(NamedTuple):
     mean: float
     interval: tuple[float, float] | None  # None with a single seed
     verdict: Verdict
-    seeds_needed: (
-        int | None
-    )  # if inconclusive: for a difference of this size to show; None if past MOST_SEEDS
+    seeds_needed: int | None  # if inconclusive: for a difference of this size to show; None if past MOST_SEEDS
 
 
 def paired(variant: Sequence[float], baseline: Sequence[float], comparisons: int) -> Difference:
@@ -34,7 +32,5 @@ def paired(variant: Sequence[float], baseline: Sequence[float], comparisons: int
     if abs(mean) > margin:
         return Difference(mean, interval, "better" if mean < 0 else "worse", None)
     seeds = np.arange(count + 1, MOST_SEEDS + 1)
-    enough = abs(mean) * seeds**0.5 > deviation * (
-        stats.t.ppf(level, seeds - 1) + stats.t.ppf(_POWER, seeds - 1)
-    )
+    enough = abs(mean) * seeds**0.5 > deviation * (stats.t.ppf(level, seeds - 1) + stats.t.ppf(_POWER, seeds - 1))
     return Difference(mean, interval, "inconclusive", int(seeds[enough][0]) if enough.any() else None)

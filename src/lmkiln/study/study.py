@@ -48,9 +48,7 @@ class Run(NamedTuple):
 
     @property
     def name(self) -> str:
-        last = (
-            f"sweep-{self.rate:g}" if self.seed is None else f"seed-{self.seed}{'-half' * (self.share != 1)}"
-        )
+        last = f"sweep-{self.rate:g}" if self.seed is None else f"seed-{self.seed}{'-half' * (self.share != 1)}"
         return f"{self.variant.name}/{last}"
 
 
@@ -82,9 +80,7 @@ class Study:
         if not given.get("steps"):
             given.setdefault("seconds", DEFAULT_SECONDS)
         precision = given.get("precision") or fast_precision(self._device)
-        described = machine.describe(
-            self._device, precision, self._threads, Ranks(), timed="seconds" in given
-        )
+        described = machine.describe(self._device, precision, self._threads, Ranks(), timed="seconds" in given)
         brief = Brief(
             described,
             given.get("seconds"),
@@ -94,9 +90,7 @@ class Study:
             options.size,
             LADDER,
         )
-        plan = self._task.plan(
-            brief, Start(tokenizer=open_tokenizer(options.tokenizer) if options.tokenizer else None)
-        )
+        plan = self._task.plan(brief, Start(tokenizer=open_tokenizer(options.tokenizer) if options.tokenizer else None))
         design = Design(
             asked=options.asked(),
             fingerprint=self._task.fingerprint,
@@ -113,9 +107,7 @@ class Study:
     def _reopen(self, sweep: Sequence[float]) -> Design:
         fields = checkpoint.read_json(self.folder / DESIGN)
         if fields.get("format_version") != FORMAT_VERSION:
-            raise UserError(
-                f"{self.folder} has format version {fields.get('format_version')}. Upgrade lmkiln."
-            )
+            raise UserError(f"{self.folder} has format version {fields.get('format_version')}. Upgrade lmkiln.")
         design = validated(Design, fields, DESIGN)
         had = design.asked | {"data": design.fingerprint, "sweep": str(design.sweep)}
         asked = self._options.asked() | {
@@ -157,16 +149,12 @@ class Study:
     def _spec(self, variant: Variant) -> Spec:
         spec, plugin = self.design.spec(variant), load_plugin(variant.plugin)
         if not spec.causal:
-            raise UserError(
-                f"The variant {variant.name} is not causal, so it would see the tokens that it predicts."
-            )
+            raise UserError(f"The variant {variant.name} is not causal, so it would see the tokens that it predicts.")
         return with_plugin(spec, plugin) if plugin else spec
 
     def result(self, run: Run) -> Result | None:
         folder = self.folder / "runs" / run.name
-        training = (
-            checkpoint.read_manifest(folder).training if (folder / checkpoint.MANIFEST).exists() else None
-        )
+        training = checkpoint.read_manifest(folder).training if (folder / checkpoint.MANIFEST).exists() else None
         return training and training["result"]
 
     def rate(self, variant: Variant) -> float:
@@ -188,9 +176,7 @@ class Study:
         self._run_all([Run(variant, None, rate) for rate in self.design.sweep for variant in variants])
         # Each seed starts with another variant, so that a machine which slows down slows them all.
         by_seed = zip(*map(self.runs, variants), strict=True)
-        ordered = [
-            runs[(turn + seed) % len(runs)] for seed, runs in enumerate(by_seed) for turn in range(len(runs))
-        ]
+        ordered = [runs[(turn + seed) % len(runs)] for seed, runs in enumerate(by_seed) for turn in range(len(runs))]
         self._run_all(ordered + (self.runs(baseline, 0.5) if len(variants) > 1 else []))
 
     def _job(self, run: Run, device: str, threads: int) -> Job:
@@ -219,14 +205,11 @@ class Study:
             settings=settings,
         )
         part = (0, 1) if not design.sweep else (0, _TUNING_PART) if run.seed is None else (_TUNING_PART, 1)
-        places = {
-            "folder": self.folder / "runs" / run.name,
-            "source": self._source,
-            "validation": self._validation,
-            "tokenizer": tokenizer,
-        }
         return Job(
-            **places,
+            folder=self.folder / "runs" / run.name,
+            source=self._source,
+            validation=self._validation,
+            tokenizer=tokenizer,
             spec=spec,
             record=record,
             plugin=run.variant.plugin,
@@ -259,19 +242,13 @@ class Study:
                     "PYTHONIOENCODING": "utf-8",
                 }
                 children.append(
-                    child := subprocess.Popen(
-                        command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, env=environment
-                    )
+                    child := subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, env=environment)
                 )
-                messages = (
-                    child.communicate(job.model_dump_json().encode())[1].decode(errors="replace").strip()
-                )
+                messages = child.communicate(job.model_dump_json().encode())[1].decode(errors="replace").strip()
                 if (result := self.result(run)) is None:
                     raise UserError(f"The run {run.name} stopped: {messages or 'it was killed.'}")
                 score = (
-                    "diverged"
-                    if result["bits_per_byte"] is None
-                    else f"{result['bits_per_byte']:.4f} bits per byte"
+                    "diverged" if result["bits_per_byte"] is None else f"{result['bits_per_byte']:.4f} bits per byte"
                 )
                 log.info(f"[{number}/{len(runs)}] {run.name}: {score}")
 
@@ -288,7 +265,5 @@ class Study:
                 raise KeyboardInterrupt("The study is saved. Run the same command to go on.") from None
             finally:
                 stopping = True
-                for child in (
-                    children if sys.platform != "win32" else ()
-                ):  # there, the console tells them itself
+                for child in children if sys.platform != "win32" else ():  # there, the console tells them itself
                     child.send_signal(signal.SIGTERM)

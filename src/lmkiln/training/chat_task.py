@@ -36,9 +36,7 @@ class ChatTask:
     name = "chat"
 
     def __init__(self, source: Source, validation: Source | None, columns: Columns) -> None:
-        self.fingerprint = storage.digest(
-            [fingerprint(each) for each in (source, validation) if each], columns
-        )
+        self.fingerprint = storage.digest([fingerprint(each) for each in (source, validation) if each], columns)
         rows = read_conversations(source, columns)
         self._memorise = len(rows) <= SMALL_SHEET_ROWS
         self._rows, self._held_out = rows, read_conversations(validation, columns) if validation else []
@@ -57,10 +55,7 @@ class ChatTask:
         if tokenizer is None:
             forms = self._forms[:: ceil(size / 4e6)]
             texts = [
-                message["content"]
-                for each in forms
-                for form in each[:: max(1, len(each) - 1)]
-                for message in form
+                message["content"] for each in forms for form in each[:: max(1, len(each) - 1)] for message in form
             ]
             tokenizer = Tokenizer.train(
                 [*texts, *["user\nassistant\nsystem\n"] * len(forms)], choose_spec(brief, sizing).vocab_size
@@ -116,12 +111,9 @@ class ChatTask:
             log.warning(f"{count} of {len(self._rows)} rows {what}.")
         batches = ExampleBatches(forms, length, settings.batch_size, settings.seed)
         summary = f"{len(self._rows):,} rows, {quantity(batches.size)} tokens"
-        validation = [
-            example for row in self._held_out for example in _examples(chat, row, length, Counter())
-        ]
-        summary += (
-            ", each also as people type it" * self._memorise
-            + f"; {len(validation)} for validation" * bool(validation)
+        validation = [example for row in self._held_out for example in _examples(chat, row, length, Counter())]
+        summary += ", each also as people type it" * self._memorise + f"; {len(validation)} for validation" * bool(
+            validation
         )
         return Material(
             batches,
@@ -142,10 +134,7 @@ def _first_question(row: Conversation) -> str:
 
 def _typed_forms(rows: Sequence[Conversation]) -> list[list[Conversation]]:
     """Each row with its last question as people type it, except where that could also be another row's."""
-    asked = [
-        spellings(row[-2]["content"]) if len(row) in (2, 3) and row[-2]["role"] == "user" else []
-        for row in rows
-    ]
+    asked = [spellings(row[-2]["content"]) if len(row) in (2, 3) and row[-2]["role"] == "user" else [] for row in rows]
     answers: dict[str, set[str]] = {}
     for row, forms in zip(rows, asked, strict=True):
         for form in forms:
@@ -171,9 +160,7 @@ def _examples(chat: ChatFormat, row: Conversation, length: int, trouble: Counter
             examples.append(Example(tokens[:-1], np.where(learnt[1 : length + 1], tokens[1:], IGNORED)))
     if not examples:
         trouble[
-            f"were left out: their answer starts past {length} tokens"
-            if lessons
-            else "have no answer to learn"
+            f"were left out: their answer starts past {length} tokens" if lessons else "have no answer to learn"
         ] += 1
     elif any(len(ids) > length + 1 for ids, _ in lessons):
         trouble[_CUT.format(length)] += 1

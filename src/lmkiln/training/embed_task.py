@@ -36,9 +36,7 @@ class EmbedTask:
     name = "embed"
 
     def __init__(self, source: Source, validation: Source | None, columns: Columns) -> None:
-        self.fingerprint = storage.digest(
-            [fingerprint(each) for each in (source, validation) if each], columns
-        )
+        self.fingerprint = storage.digest([fingerprint(each) for each in (source, validation) if each], columns)
         self._classes: dict[str, int] = {}
         self._scored = self._sparse = False
         self._rows = self._read(source, columns, first=True)
@@ -61,9 +59,7 @@ class EmbedTask:
                 self._classes = {answer: number for number, answer in enumerate(dict.fromkeys(sheet.answers))}
                 self._sparse = len(sheet.questions) < _FEW_FOR_A_CLASS * len(self._classes)
             texts = list(zip(sheet.questions, sheet.answers, strict=True))
-            texts += [
-                (answer, answer) for answer in self._classes if first and self._sparse and not sheet.labels
-            ]
+            texts += [(answer, answer) for answer in self._classes if first and self._sparse and not sheet.labels]
             return [([text], self._classes[answer]) for text, answer in texts if answer in self._classes]
         scores = np.array(pairs.scores or [0.0] * len(pairs.firsts))
         if first:
@@ -77,14 +73,10 @@ class EmbedTask:
         if tokenizer is None:
             vocabulary = int(brief.model.get("vocab_size", np.clip(size // 300, 600, 8192)))
             tokenizer = Tokenizer.train(texts[:: ceil(size / 4e6)], vocabulary, uncased=True)
-        lengths = np.array(
-            [len(ids) for ids in tokenizer.encode_all(texts[:: ceil(len(texts) / 5000)], framed=True)]
-        )
+        lengths = np.array([len(ids) for ids in tokenizer.encode_all(texts[:: ceil(len(texts) / 5000)], framed=True)])
         spec = start.spec(brief, size, tokenizer, context=_LONGEST, causal=False, tied=True, dropout=0.1)
         pooling = start.base.manifest.pooling if start.base else Pooling(normalize=True)
-        longest = min(
-            pooling.max_tokens or spec.context, spec.context, round_up(int(np.quantile(lengths, 0.999)), 32)
-        )
+        longest = min(pooling.max_tokens or spec.context, spec.context, round_up(int(np.quantile(lengths, 0.999)), 32))
         brief = brief.fixing(sequence_length=max(128, longest * len(self._rows[0][0])))
         chosen = {
             "noise": 0.05 if start.base else 0.2,
@@ -94,9 +86,7 @@ class EmbedTask:
         }
         chosen |= {"label_smoothing": 0.1 if self._classes else 0.0}
         passes = (12 if self._classes else 4) if start.base else 100
-        settings = choose_settings(
-            brief, spec, int(lengths.mean() * len(texts)) + 1, start.tuning, passes, **chosen
-        )
+        settings = choose_settings(brief, spec, int(lengths.mean() * len(texts)) + 1, start.tuning, passes, **chosen)
         manifest = start.manifest(brief, spec, tokenizer).model_copy(update={"pooling": pooling})
         return Plan(manifest, tokenizer, settings, {"longest": longest})
 
@@ -112,45 +102,27 @@ class EmbedTask:
         plain = examples(self._rows)
         forms = [[example] for example in plain]
         if self._sparse:
-            forms = [
-                examples([([form], target) for form in spellings(texts[0])]) for texts, target in self._rows
-            ]
+            forms = [examples([([form], target) for form in spellings(texts[0])]) for texts, target in self._rows]
         noise, parts = Noise(tokenizer), len(self._rows[0][0])
 
         def disturb(some: list[Example], random: np.random.Generator) -> list[Example]:
-            texts = [
-                text
-                for each in some
-                for text in (each.tokens[: each.split], each.tokens[each.split :])[-parts:]
-            ]
+            texts = [text for each in some for text in (each.tokens[: each.split], each.tokens[each.split :])[-parts:]]
             thinned = iter(noise.thin(texts, settings.noise, random))
-            return [
-                _example([next(thinned)[:longest] for _ in range(parts)], each.targets[0]) for each in some
-            ]
+            return [_example([next(thinned)[:longest] for _ in range(parts)], each.targets[0]) for each in some]
 
-        batches = ExampleBatches(
-            forms, length, settings.batch_size, settings.seed, disturb if settings.noise else None
-        )
+        batches = ExampleBatches(forms, length, settings.batch_size, settings.seed, disturb if settings.noise else None)
         kind = (
-            f"texts of {len(self._classes):,} classes"
-            if self._classes
-            else "scored pairs"
-            if self._scored
-            else "pairs"
+            f"texts of {len(self._classes):,} classes" if self._classes else "scored pairs" if self._scored else "pairs"
         )
         summary = f"{len(plain):,} {kind}, {quantity(batches.size)} tokens"
         validation = pack(examples(self._held_out), length) if self._held_out else None
-        material = Material(
-            batches, validation, summary + f"; {len(self._held_out)} for validation" * bool(validation)
-        )
+        material = Material(batches, validation, summary + f"; {len(self._held_out)} for validation" * bool(validation))
         if not self._classes:
             return replace(material, scored=self._scored)
         members: dict[int, list[Example]] = {}
         for example in plain:
             members.setdefault(int(example.targets[0]), []).append(example)
-        return replace(
-            material, class_members=pack([each for some in members.values() for each in some[:16]], length)
-        )
+        return replace(material, class_members=pack([each for some in members.values() for each in some[:16]], length))
 
 
 def _example(texts: Sequence[np.ndarray], target: int) -> Example:

@@ -49,7 +49,7 @@ class Start:
 
     @property
     def tuning(self) -> Tuning | None:
-        return self.base and Tuning(self.lora)
+        return Tuning(self.lora) if self.base else None
 
     def spec(self, brief: Brief, data_bytes: int, tokenizer: Tokenizer, **defaults: Any) -> Spec:
         if self.base is None:

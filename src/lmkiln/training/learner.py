@@ -79,7 +79,7 @@ class Learner:
             wait(others)
             raise
 
-    def _micro_batches(self, batch: Batch, worker: int) -> Iterator[tuple[int, list[Tensor | None]]]:
+    def _micro_batches(self, batch: Batch, worker: int) -> Iterator[tuple[int, list[Any]]]:
         """This worker's rows on the device, with the number of the first in the whole batch."""
         rows, time = batch.tokens.shape
         share, shares = self.ranks.rank * len(self._replicas) + worker, self.ranks.count * len(self._replicas)
@@ -100,9 +100,7 @@ class Learner:
 
     def _upload(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(np.ascontiguousarray(array))
-        return (tensor.pin_memory() if self.device.type == "cuda" else tensor).to(
-            self.device, non_blocking=True
-        )
+        return (tensor.pin_memory() if self.device.type == "cuda" else tensor).to(self.device, non_blocking=True)
 
     def _ops(self, worker: int, precision: str) -> ops.Ops:
         """A timed run starts on plain torch rather than wait for the kernels to compile."""
@@ -119,7 +117,7 @@ class Learner:
 
     def find_gradients(self, batch: Batch, step: int) -> Tensor:
         """Return this process's part of the batch's mean loss."""
-        seed, count = xxhash.xxh3_64_intdigest(str(step).encode(), self.settings.seed), max(1, batch.count)
+        seed, count = xxhash.xxh3_64_intdigest(str(step).encode(), self.settings.seed), max(1, batch.counted)
         if self.objective.model.spec.dropout or self.objective.model.spec.plugins:
             torch.manual_seed(seed ^ self.ranks.rank)
         weight = self._loss_scale * (self.ranks.count / count)  # DDP takes the mean over processes
@@ -146,11 +144,7 @@ class Learner:
         """Apply the gradients. Nothing here waits for a GPU."""
         squares = self._each(lambda worker: [group.gather() for group in self._groups[worker]])
         norm = torch.stack([square for each in squares for square in each]).sum().sqrt() / self._loss_scale
-        scale = (
-            (self.settings.clip / (norm + 1e-12)).clamp(max=1)
-            if self.settings.clip
-            else torch.ones_like(norm)
-        )
+        scale = (self.settings.clip / (norm + 1e-12)).clamp(max=1) if self.settings.clip else torch.ones_like(norm)
         scale /= self._loss_scale
         if self.settings.precision == "f16":  # an overflow costs this step's gradient, and halves the scale
             scale = torch.where(norm.isfinite(), scale, 0)
@@ -167,9 +161,7 @@ class Learner:
         def work(worker: int) -> Tensor:
             replica = self._replicas[worker].eval()
             with ops.using(self._ops(worker, precision)), autocast(self.device, precision):
-                losses = [
-                    replica.forward(*inputs)[1].cpu() for _, inputs in self._micro_batches(batch, worker)
-                ]
+                losses = [replica.forward(*inputs)[1].cpu() for _, inputs in self._micro_batches(batch, worker)]
             replica.train()
             return torch.tensor(losses, dtype=torch.float64).sum()
 
@@ -187,20 +179,14 @@ class Learner:
                 autocast(self.device, self.settings.precision),
             ):
                 chosen = (model.hidden(tokens, segments=segments)[counted] @ model.head_weight.T).argmax(-1)
-            examples = (segments + tokens.shape[1] * torch.arange(len(rows), device=self.device)[:, None])[
-                counted
-            ]
+            examples = (segments + tokens.shape[1] * torch.arange(len(rows), device=self.device)[:, None])[counted]
             right += len(examples.unique()) - len(examples[chosen != targets[counted]].unique())
         model.train()
         return right
 
     def state(self) -> dict[str, Tensor]:
         """Live tensors: everything that the next steps depend on."""
-        state = {
-            name: weight.detach()
-            for name, weight in self.objective.named_parameters()
-            if weight.requires_grad
-        }
+        state = {name: weight.detach() for name, weight in self.objective.named_parameters() if weight.requires_grad}
         for group in (group for groups in self._groups for group in groups):
             state |= group.state()
         return state | {"loss_scale": self._loss_scale}
@@ -209,9 +195,7 @@ class Learner:
 def _replicate(objective: Objective) -> Objective:
     """The same weights, with gradients of its own."""
     shared: dict[int, Any] = {id(buffer): buffer for buffer in objective.buffers()}
-    shared |= {
-        id(weight): nn.Parameter(weight.data, weight.requires_grad) for weight in objective.parameters()
-    }
+    shared |= {id(weight): nn.Parameter(weight.data, weight.requires_grad) for weight in objective.parameters()}
     return copy.deepcopy(objective, shared)
 
 

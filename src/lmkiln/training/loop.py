@@ -50,7 +50,7 @@ class Loop:
         self._check_seconds = 0.0
         if self.tuning and not state.step and self.validation is not None:
             began = time.monotonic()
-            self._add_metrics(val_loss=self.learner.total_loss(self.validation) / self.validation.count)
+            self._add_metrics(val_loss=self.learner.total_loss(self.validation) / self.validation.counted)
             self._check_seconds = time.monotonic() - began
         self._sitting = (time.monotonic(), state.progress)
         self._span = (time.monotonic(), state.tokens)
@@ -62,9 +62,7 @@ class Loop:
             while state.progress < 1:
                 batch = self.batches.at(state.step, state.progress)
                 self._losses.append(self.learner.find_gradients(batch, state.step))
-                if (
-                    self.learner.device.type == "cpu" or state.step < 2
-                ):  # a GPU is not waited for at each step
+                if self.learner.device.type == "cpu" or state.step < 2:  # a GPU is not waited for at each step
                     self._watch(float(self.learner.ranks.total(self._losses[-1].clone())))
                 warmth = min(1.0, (state.step + 1) / (settings.warmup_steps or 1))
                 self.learner.update(
@@ -76,19 +74,12 @@ class Loop:
                 state.progress, stop, save = self.learner.ranks.greatest(
                     self._progress(), interrupted.is_set(), overdue
                 )
-                if (
-                    int(state.progress * _RECORDS) > int(before * _RECORDS)
-                    or len(self._losses) >= 50
-                    or stop
-                    or save
-                ):
+                if int(state.progress * _RECORDS) > int(before * _RECORDS) or len(self._losses) >= 50 or stop or save:
                     self._record()
                 if int(state.progress * self.checks) > state.checks or stop or save:
                     self._check(scheduled=int(state.progress * self.checks) > state.checks)
                 if stop and state.progress < 1:
-                    raise KeyboardInterrupt(
-                        f"Saved at step {state.step}. Run the command with --resume to go on."
-                    )
+                    raise KeyboardInterrupt(f"Saved at step {state.step}. Run the command with --resume to go on.")
                 show(state.progress, self._words)
 
     def _progress(self) -> float:
@@ -139,9 +130,7 @@ class Loop:
     def _add_metrics(self, **values: float) -> None:
         state = self.state
         state.seconds = time.monotonic() - self.started
-        state.metrics.append(
-            {"step": state.step, "tokens": state.tokens, "seconds": round(state.seconds, 3)} | values
-        )
+        state.metrics.append({"step": state.step, "tokens": state.tokens, "seconds": round(state.seconds, 3)} | values)
         self.on_record(state.metrics[-1])
 
     def _check(self, scheduled: bool) -> None:
@@ -149,7 +138,7 @@ class Loop:
         settings, state, began = self.learner.settings, self.state, time.monotonic()
         loss = None
         if self.validation is not None:
-            loss = self.learner.total_loss(self.validation) / self.validation.count
+            loss = self.learner.total_loss(self.validation) / self.validation.counted
             self._watch(loss)
             self._add_metrics(val_loss=loss)
         elif not all(weight.isfinite().all() for weight in self.learner.objective.parameters()):
@@ -158,12 +147,7 @@ class Loop:
         if scheduled:
             state.checks = int(state.progress * self.checks)
             state.setbacks = 0 if better else state.setbacks + 1
-        if (
-            settings.early_stop
-            and state.setbacks >= _PATIENCE
-            and not state.last_step
-            and state.progress < 0.7
-        ):
+        if settings.early_stop and state.setbacks >= _PATIENCE and not state.last_step and state.progress < 0.7:
             state.last_step = state.step + math.ceil(_WIND_DOWN * state.step)
             log.info("The validation loss has stopped improving, so the run is ending early.")
         keep = settings.keep == "last" or (better and (scheduled or state.best_loss is None))
@@ -208,9 +192,7 @@ def _interruptions() -> Iterator[threading.Event]:
         nonlocal first_at
         if not asked.is_set():
             first_at = time.monotonic()
-        elif (
-            number == signal.SIGINT and time.monotonic() - first_at > 1
-        ):  # a launcher may pass the same one on
+        elif number == signal.SIGINT and time.monotonic() - first_at > 1:  # a launcher may pass the same one on
             raise KeyboardInterrupt
         asked.set()
 

@@ -25,29 +25,21 @@ class Machine:
     peak_flops: float | None  # of one process; None when no setting may depend on a timing
 
 
-def fit_batch(
-    machine: Machine, spec: Spec, length: int, trained: int, chosen: Mapping[str, Any]
-) -> dict[str, Any]:
+def fit_batch(machine: Machine, spec: Spec, length: int, trained: int, chosen: Mapping[str, Any]) -> dict[str, Any]:
     """Settings for batches of sequences of this `length`, with `trained` parameters that learn."""
     batch_size, total = chosen["batch_size"], spec.num_parameters()
     if batch_size < machine.ranks:
-        raise UserError(
-            f"train.batch_size {batch_size} is too small to share between {machine.ranks} processes."
-        )
+        raise UserError(f"train.batch_size {batch_size} is too small to share between {machine.ranks} processes.")
     most = min(_MOST_WORKERS, batch_size, max(1, batch_size * length // _WORKER_TOKENS))
     workers = max(count for count in range(1, most + 1) if machine.threads % count == 0)
     # Each worker has a copy of the gradients, which for a large model costs more than it gains.
-    workers = chosen.get(
-        "workers", workers if machine.device == "cpu" and machine.ranks == 1 and trained < 5e7 else 1
-    )
+    workers = chosen.get("workers", workers if machine.device == "cpu" and machine.ranks == 1 and trained < 5e7 else 1)
 
     # Weights and their 16-bit copies; two moments, gradients, and what saving them takes.
     fixed = 6 * total + (16 + 4 * workers) * trained + _RUNTIME_BYTES
     value_bytes = 4 if machine.precision == "f32" else 2
     layer = value_bytes * (2 * sum(spec.qkv_widths) + 2 * spec.up_width + 2 * spec.width) + 12 * spec.width
-    kept, recomputed = (
-        workers * length * size for size in (spec.layers * layer, layer + 8 * spec.layers * spec.width)
-    )
+    kept, recomputed = (workers * length * size for size in (spec.layers * layer, layer + 8 * spec.layers * spec.width))
     room = _USABLE_SHARE * machine.memory - fixed
     recompute = chosen.get("recompute", kept > room)
     sequence = recomputed if recompute else kept

@@ -57,9 +57,7 @@ class Likeness(Objective):
         numbers, pooled = firsts.cumsum(0) - 1, hidden.new_zeros(int(firsts.sum()), hidden.shape[1])
         if self.pooling == "max":
             return F.normalize(
-                pooled.scatter_reduce(
-                    0, numbers[:, None].expand_as(hidden), hidden, "amax", include_self=False
-                )
+                pooled.scatter_reduce(0, numbers[:, None].expand_as(hidden), hidden, "amax", include_self=False)
             ), firsts
         return F.normalize(pooled.index_add(0, numbers, hidden)), firsts
 
@@ -77,7 +75,6 @@ class Likeness(Objective):
         else:
             logits = (own @ partners.T).float() * _SHARPNESS
             loss = (
-                F.cross_entropy(logits, order, reduction="sum")
-                + F.cross_entropy(logits.T, order, reduction="sum")
+                F.cross_entropy(logits, order, reduction="sum") + F.cross_entropy(logits.T, order, reduction="sum")
             ) / 2
         return loss, loss.detach()

@@ -50,16 +50,12 @@ class Group:
         self.gradients = [torch.zeros_like(self.weights) for _ in next(iter(members.values()))]
         self.momentum = torch.zeros_like(self.weights)
         for replica, gradients in enumerate(self.gradients):
-            for (name, weight), (_, gradient) in zip(
-                self._split(self.weights), self._split(gradients), strict=True
-            ):
+            for (name, weight), (_, gradient) in zip(self._split(self.weights), self._split(gradients), strict=True):
                 members[name][replica].data, members[name][replica].grad = weight, gradient
 
     def _split(self, flat: Tensor) -> Iterator[tuple[str, Tensor]]:
         parts = flat.split([shape.numel() for shape in self._shapes.values()])
-        return (
-            (name, part.view(shape)) for (name, shape), part in zip(self._shapes.items(), parts, strict=True)
-        )
+        return ((name, part.view(shape)) for (name, shape), part in zip(self._shapes.items(), parts, strict=True))
 
     def gather(self) -> Tensor:
         """Sum the replicas' gradients into the first, and return its squared norm."""
@@ -92,9 +88,7 @@ class AdamW(Group):
         self.momentum.lerp_(gradient, 1 - first)
         self.variance.mul_(second).addcmul_(gradient, gradient, value=1 - second)
         deviation = torch.sqrt(self.variance, out=gradient).add_(1e-10)
-        self.weights.addcdiv_(
-            self.momentum, deviation, value=-rate * (1 - second**step) ** 0.5 / (1 - first**step)
-        )
+        self.weights.addcdiv_(self.momentum, deviation, value=-rate * (1 - second**step) ** 0.5 / (1 - first**step))
 
     def state(self) -> dict[str, Tensor]:
         return super().state() | {f"{name}/variance": part for name, part in self._split(self.variance)}

@@ -58,9 +58,7 @@ class Options:
         for section in ("model", "train"):
             if not isinstance(merged.get(section, {}), dict):
                 raise UserError(f"In {config}, {section} must be a table: [{section}].")
-            given[section] = normalise_keys(merged.get(section), section) | normalise_keys(
-                given.get(section), section
-            )
+            given[section] = normalise_keys(merged.get(section), section) | normalise_keys(given.get(section), section)
         if given.get("time") is not None or given.get("steps") is not None:
             merged = {name: value for name, value in merged.items() if name not in ("time", "steps")}
         return cls(**merged | {name: value for name, value in given.items() if value is not None})
@@ -92,9 +90,7 @@ class Options:
 
     @property
     def seconds(self) -> float | None:
-        seconds: float | None = self.train.get(
-            "seconds", None if self.train.get("steps") else DEFAULT_SECONDS
-        )
+        seconds: float | None = self.train.get("seconds", None if self.train.get("steps") else DEFAULT_SECONDS)
         return seconds
 
     @property
@@ -103,15 +99,9 @@ class Options:
 
     def asked(self) -> dict[str, str]:
         """The choices that make the model what it is, each spelt as a flag and its value."""
-        flat = {
-            each.name: getattr(self, each.name) for each in fields(self) if each.name not in _CIRCUMSTANCES
-        }
+        flat = {each.name: getattr(self, each.name) for each in fields(self) if each.name not in _CIRCUMSTANCES}
         for section in ("model", "train"):
-            flat |= {
-                f"{section}.{name}": value
-                for name, value in flat.pop(section).items()
-                if name not in ADJUSTABLE
-            }
+            flat |= {f"{section}.{name}": value for name, value in flat.pop(section).items() if name not in ADJUSTABLE}
         # Of a path only the name is kept: a model's folder is often shared.
         return {
             name: Path(value).name if name in ("tokenizer", "base", "plugin") else str(value).lower()

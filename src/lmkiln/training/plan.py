@@ -51,9 +51,7 @@ class Brief:
         tokens = 2048 * (_working_size(spec) / 8e5) ** 0.5 * (1 if self.machine.device == "cpu" else 8)
         tokens = max(1024, min(tokens, data_tokens / 16))
         shares = 2 * self.machine.ranks
-        return int(
-            self.train.get("batch_size") or shares * max(1, round(tokens / self.length(spec) / shares))
-        )
+        return int(self.train.get("batch_size") or shares * max(1, round(tokens / self.length(spec) / shares)))
 
     def steps(self, spec: Spec) -> int:
         """How many steps the budget should buy."""
@@ -96,18 +94,14 @@ def choose_spec(
         shape = {"layers": layers, "width": width} | defaults | get_size(brief.size)
         spec = _spec_at(brief, shape, data_bytes, vocab_size, letters)
         size = body_size(spec)
-        if chosen and (
-            brief.tokens(spec) < 3 * size * (size / 5e5) ** 0.2 or size > 4.4e5 + 2.5 * data_bytes
-        ):
+        if chosen and (brief.tokens(spec) < 3 * size * (size / 5e5) ** 0.2 or size > 4.4e5 + 2.5 * data_bytes):
             break
         chosen = spec
     assert chosen is not None
     return chosen
 
 
-def _spec_at(
-    brief: Brief, shape: dict[str, Any], data_bytes: int, vocab_size: int | None, letters: int
-) -> Spec:
+def _spec_at(brief: Brief, shape: dict[str, Any], data_bytes: int, vocab_size: int | None, letters: int) -> Spec:
     """Fill in around a shape, and around what the user has fixed."""
     given = dict(brief.model)
     sizes = {
@@ -123,15 +117,11 @@ def _spec_at(
     if "width" not in sizes and width % (2 * heads):
         shape["width"] = max(1, round(width / heads / 32)) * 32 * heads
     scale = sizes.get("layers", shape["layers"]) * width**2 / (3 * 128**2)
-    shape.setdefault(
-        "context", 128 if data_bytes < 60_000 else 256 if scale < 8 else 512 if scale < 100 else 1024
-    )
+    shape.setdefault("context", 128 if data_bytes < 60_000 else 256 if scale < 8 else 512 if scale < 100 else 1024)
     if vocab_size is None:
         # A token should occur often enough to be learnt, and the head should not outweigh the layers.
         affordable = 512 * round(min(5200 * scale**0.3, 32768) / 512)
-        given.setdefault(
-            "vocab_size", min(affordable, 64 * max(5, round((data_bytes / 480 + letters + 100) / 64)))
-        )
+        given.setdefault("vocab_size", min(affordable, 64 * max(5, round((data_bytes / 480 + letters + 100) / 64))))
     elif _whole(given.setdefault("vocab_size", vocab_size), "vocab_size") < vocab_size:
         raise UserError(
             f"The tokenizer has {vocab_size} ids, which model.vocab_size {given['vocab_size']} cannot hold."
@@ -197,7 +187,5 @@ def choose_settings(
     chosen |= ({} if tuning else dict(get_preset(brief.preset).train)) | defaults | dict(brief.train)
     trained = spec.num_parameters()
     if tuning and tuning.lora:
-        trained = tuning.lora * sum(
-            sum(shape) for name, shape in spec.tensors().items() if name.startswith("layers.")
-        )
+        trained = tuning.lora * sum(sum(shape) for name, shape in spec.tensors().items() if name.startswith("layers."))
     return validated(TrainSettings, fit_batch(brief.machine, spec, length, trained, chosen) | chosen, "train")

@@ -19,12 +19,8 @@ log = logging.getLogger(__name__)
 
 def announce(record: Record, plan: Plan, material: Material, learner: Learner, threads: int) -> None:
     spec, settings, ranks = plan.manifest.model, plan.settings, learner.ranks
-    origin = record.preset or f"from {record.asked['base']}" + f" with LoRA of rank {record.lora}" * bool(
-        record.lora
-    )
-    where = (
-        f"{threads} CPU thread{'s' * (threads > 1)}" if learner.device.type == "cpu" else str(learner.device)
-    )
+    origin = record.preset or f"from {record.asked['base']}" + f" with LoRA of rank {record.lora}" * bool(record.lora)
+    where = f"{threads} CPU thread{'s' * (threads > 1)}" if learner.device.type == "cpu" else str(learner.device)
     budget = duration(settings.seconds) if settings.seconds else f"{settings.steps} steps"
     log.info(f"Data      {material.summary}")
     log.info(
@@ -58,19 +54,13 @@ def conclude(loop: Loop, material: Material) -> dict[str, Any]:
         log.info(f"Ended early: after {passes:.0f} passes, the model has stopped improving on this data.")
     words = f"Trained for {state.step} steps on {quantity(state.tokens)} tokens"
     if material.validation is not None and loop.validation is not None and state.best_loss is not None:
-        loss, complete = state.best_loss, loop.validation.count == material.validation.count
-        if (
-            not complete
-            and state.best_step == state.step
-            and material.validation.tokens.size <= state.tokens / 25
-        ):
-            loss, complete = loop.learner.total_loss(material.validation) / material.validation.count, True
+        loss, complete = state.best_loss, loop.validation.counted == material.validation.counted
+        if not complete and state.best_step == state.step and material.validation.tokens.size <= state.tokens / 25:
+            loss, complete = loop.learner.total_loss(material.validation) / material.validation.counted, True
         result["val_loss"] = loss
         words += f". Validation loss {loss:.3f}"
         if material.validation_bytes:
-            result["val_bits_per_byte"] = (
-                loss * material.validation.count / material.validation_bytes / math.log(2)
-            )
+            result["val_bits_per_byte"] = loss * material.validation.counted / material.validation_bytes / math.log(2)
             words += f", {'' if complete else 'about '}{result['val_bits_per_byte']:.3f} bits per byte"
         elif complete == (loop.validation is material.validation) and state.metrics[0]["step"] == 0:
             result["first_val_loss"] = state.metrics[0]["val_loss"]

@@ -56,9 +56,7 @@ def restore(learner: Learner, saved: Saved | None) -> RunState:
     state, arrays = saved
     for name, tensor in learner.state().items():
         if name not in arrays or arrays[name].size != tensor.numel():
-            raise UserError(
-                f"The saved state does not match the model at {name}. Train on from it with --from."
-            )
+            raise UserError(f"The saved state does not match the model at {name}. Train on from it with --from.")
         tensor.copy_(torch.tensor(arrays.pop(name)).view_as(tensor))
     log.info(f"Resuming from step {state.step}.")
     return state

@@ -47,9 +47,7 @@ class Outcome(NamedTuple):
     sample: str = ""
 
 
-def train(
-    options: Options, started: float, closing_seconds: float = 0.0, with_sample: bool = False
-) -> Outcome | None:
+def train(options: Options, started: float, closing_seconds: float = 0.0, with_sample: bool = False) -> Outcome | None:
     """The budget runs from `started`, by `time.monotonic`. Only the first of several processes gets an outcome."""
     folder = RunFolder(options.out)
     with joined(resolve_device(options.device)) as (ranks, device), ExitStack() as held:
@@ -78,15 +76,11 @@ def train(
                 options.train,
                 options.size,
             )
-            given = (
-                base.tokenizer if base else open_tokenizer(options.tokenizer) if options.tokenizer else None
-            )
+            given = base.tokenizer if base else open_tokenizer(options.tokenizer) if options.tokenizer else None
             plan = task.plan(brief, Start(base, given, options.lora))
             if plugin and not base:
                 plan = plan._replace(
-                    manifest=plan.manifest.model_copy(
-                        update={"model": with_plugin(plan.manifest.model, plugin)}
-                    )
+                    manifest=plan.manifest.model_copy(update={"model": with_plugin(plan.manifest.model, plugin)})
                 )
             return _with_record(plan, options, task, brief), plan.tokenizer.to_json(), None
 
@@ -107,9 +101,7 @@ def train(
             _memory_advice(),
             report.tensorboard(folder.path, settings.tensorboard and ranks.leads) as on_record,
         ):
-            learner = Learner(
-                make_objective(record, plan, material, base, plugin), settings, device, threads, ranks
-            )
+            learner = Learner(make_objective(record, plan, material, base, plugin), settings, device, threads, ranks)
             report.announce(record, plan, material, learner, threads)
             state = resuming.restore(learner, saved)
             if ranks.leads and saved is None:
@@ -139,9 +131,7 @@ def train(
         draw_losses(state.metrics, folder.path / PICTURE)
         finished = record.model_copy(update={"result": result})
         folder.finish(manifest.model_copy(update={"training": finished.model_dump(mode="json")}))
-    return Outcome(
-        result, _sample(options, material, threads) if with_sample and task.name != "embed" else ""
-    )
+    return Outcome(result, _sample(options, material, threads) if with_sample and task.name != "embed" else "")
 
 
 def start_compiling(device: torch.device, precision: str) -> None:
@@ -187,9 +177,7 @@ def _sample(options: Options, material: Material, threads: int) -> str:
     model = Model(saved, Runtime.choose(saved.spec, "f32", "cpu", threads, "torch", options.plugin))
     count = 80 if model.num_parameters() < 2e7 else 32
     if material.question:
-        return (
-            f"> {material.question}\n{model.chat(material.question, max_tokens=count, seed=0).text.strip()}"
-        )
+        return f"> {material.question}\n{model.chat(material.question, max_tokens=count, seed=0).text.strip()}"
     return model.generate("\n", max_tokens=count, ignore_eos=True, seed=0).text.strip()
 
 

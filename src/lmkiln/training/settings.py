@@ -40,9 +40,7 @@ class TrainSettings(BaseModel):
     adam_lr: Rate = 0.01  # of embeddings, the head, gains and biases
     weight_decay: Rate = 0.0
     warmup_steps: Annotated[int, Field(ge=0)] = 10
-    cooldown: Annotated[float, Field(ge=0, le=1)] = (
-        0.7  # the last share of the run, over which rates fall to 0
-    )
+    cooldown: Annotated[float, Field(ge=0, le=1)] = 0.7  # the last share of the run, over which rates fall to 0
     clip: Rate = 1.0  # 0 for none
     label_smoothing: Share = 0.0
     noise: Share = 0.0
@@ -80,7 +78,4 @@ def normalise_keys(settings: Mapping[str, Any] | None, section: str) -> dict[str
 def read_config(path: Path) -> dict[str, Any]:
     """A TOML file of options, with the tables [model] and [train]."""
     with reading(path, "TOML"):
-        return {
-            name.replace("-", "_"): value
-            for name, value in tomllib.loads(path.read_text("utf-8-sig")).items()
-        }
+        return {name.replace("-", "_"): value for name, value in tomllib.loads(path.read_text("utf-8-sig")).items()}

@@ -32,9 +32,7 @@ def make_objective(
 ) -> Objective:
     spec, settings = plan.manifest.model, plan.settings
     model = (
-        new_model(spec, settings.seed, plugin)
-        if base is None
-        else Transformer.from_weights(spec, base.weights, plugin)
+        new_model(spec, settings.seed, plugin) if base is None else Transformer.from_weights(spec, base.weights, plugin)
     )
     if record.lora:
         add_adapters(model, record.lora, DTYPES[settings.precision], settings.seed)
@@ -44,9 +42,7 @@ def make_objective(
             model.head_weight.requires_grad_(True)
     if record.task != "embed":
         return Objective(model, settings.label_smoothing)
-    if (
-        base and model.embed.weight.numel() > 5e6
-    ):  # most of the encoder, and few of its rows would see any data
+    if base and model.embed.weight.numel() > 5e6:  # most of the encoder, and few of its rows would see any data
         model.embed.requires_grad_(False)
     objective = Likeness(model, settings.label_smoothing, plan.manifest.pooling.mode, None, material.scored)
     if material.class_members is not None:

@@ -34,12 +34,8 @@ class TextTask:
 
     def _read(self, limit: int | None, deadline: float = float("inf")) -> corpus.Corpus:
         if self._corpus is None:
-            with counting_bytes(
-                "Reading", sum(path.stat().st_size for path, _ in self._source.files)
-            ) as progress:
-                self._corpus = corpus.read_corpus(
-                    self._source, self._identities[0], progress, deadline, limit
-                )
+            with counting_bytes("Reading", sum(path.stat().st_size for path, _ in self._source.files)) as progress:
+                self._corpus = corpus.read_corpus(self._source, self._identities[0], progress, deadline, limit)
             self._given = None
             if self._validation is None:
                 self._held_out = self._corpus.held_out()
@@ -60,9 +56,7 @@ class TextTask:
     def plan(self, brief: Brief, start: Start) -> Plan:
         text = self._read(None, self._deadline)
         if not text.complete:
-            log.warning(
-                f"There was time to read only the first {quantity(text.size)}B. A longer --time reads more."
-            )
+            log.warning(f"There was time to read only the first {quantity(text.size)}B. A longer --time reads more.")
         tokenizer = start.tokenizer
         if tokenizer is None:
             size = choose_spec(brief, text.size, letters=tokens.count_letters(text)).vocab_size
@@ -70,9 +64,7 @@ class TextTask:
         spec = start.spec(brief, text.size, tokenizer)
         brief = brief.fixing(sequence_length=min(spec.context, _TUNING_LENGTH)) if start.base else brief
         if not spec.causal:
-            raise UserError(
-                "A model that is not causal sees the token that it should predict. Use --task embed."
-            )
+            raise UserError("A model that is not causal sees the token that it should predict. Use --task embed.")
         # A power of two, so that budgets which are alike find the same tokens in the cache.
         share = min(1.0, 2.0 ** ceil(log2(max(4e6, brief.tokens(spec) * _SPARE_BYTES_PER_TOKEN) / text.size)))
         settings = choose_settings(brief, spec, len(self._tokens(share, tokenizer)[1]), start.tuning)
@@ -99,9 +91,7 @@ class TextTask:
         )
         summary = f"{quantity(text.size)}B of text, {quantity(len(ids))} tokens"
         if plan.data["share"] < 1:
-            summary += (
-                f" from an even 1/{1 / plan.data['share']:.0f} of it, which is more than this budget can read"
-            )
+            summary += f" from an even 1/{1 / plan.data['share']:.0f} of it, which is more than this budget can read"
         held_out = tokens.ScoredText.of(plan.tokenizer, self._validation_text(text, chosen))
         if not held_out.counted.any():
             return Material(batches, None, f"{summary}; too little, or too repetitive, to hold any out")
@@ -114,8 +104,6 @@ class TextTask:
         sizes = np.diff(self._given.bounds)
         leaked = sizes[np.isin(self._given.hashes, text.hashes[trained_on])].sum() / self._given.size
         if leaked > 0.01:
-            log.warning(
-                f"{leaked:.0%} of the --val text is also in the training data, so its loss will look too good."
-            )
+            log.warning(f"{leaked:.0%} of the --val text is also in the training data, so its loss will look too good.")
         share = min(1.0, _MOST_VALIDATION_BYTES / self._given.size)
         return self._given.read(self._given.spread(sizes > 0, share))

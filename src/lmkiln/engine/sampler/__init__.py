@@ -42,9 +42,7 @@ class Sampler:
             settings.min_p,
             settings.repetition_penalty,
         )
-        self._arguments = np.frombuffer(
-            bytearray(encode(Draw(0, 0, 0, 0, 0, *values, *workspace.arrays))), np.uint8
-        )
+        self._arguments = np.frombuffer(bytearray(encode(Draw(0, 0, 0, 0, 0, *values, *workspace.arrays))), np.uint8)
         self._address, self._kernel = self._arguments.ctypes.data, workspace.kernel()
         self._workspace, self._seed, self._draws = workspace, seed % (1 << 63), 0
         self._penalises = settings.repetition_penalty != 1
@@ -61,11 +59,7 @@ class Sampler:
 
     def draw(self, logits: np.ndarray) -> int:
         """An index into `logits`, a contiguous float32 vector no longer than the workspace."""
-        if (
-            logits.dtype != np.float32
-            or logits.strides != (4,)
-            or not 0 < len(logits) <= self._workspace.size
-        ):
+        if logits.dtype != np.float32 or logits.strides != (4,) or not 0 < len(logits) <= self._workspace.size:
             raise ValueError("The logits do not fit the sampler.")
         self._draws += 1
         noise = hash_to_bits(self._seed, self._draws)

@@ -7,7 +7,7 @@ BUCKETS = 128  # the logits are dealt into this many, whose maxima bound the top
 
 class Draw(NamedTuple):
     logits: F32
-    count: int
+    size: int
     noise: int  # 53 random bits
     seen: I32  # distinct tokens to penalise
     seen_count: int

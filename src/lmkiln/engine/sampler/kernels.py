@@ -73,7 +73,7 @@ def _sum(weights: F32, count: int) -> float:
 def draw(address: int) -> int:
     """The chosen token, or -1 if the logits are not numbers."""
     op = _decode(address)
-    values, count, whole = op.values, op.count, op.count & -LANES
+    values, count, whole = op.values, op.size, op.size & -LANES
     copy(values, op.logits, whole)
     for index in range(whole, count + BUCKETS):
         values[index] = op.logits[index] if index < count else LOWEST

@@ -155,9 +155,7 @@ def attention(op: Attention, task: int, tasks: int, thread: int) -> None:
             True,
             None,
         )
-        matmul(
-            (mixed, size), (score_gradients, 1, BLOCK), (near_keys, size), (rows, size, count), False, None
-        )
+        matmul((mixed, size), (score_gradients, 1, BLOCK), (near_keys, size), (rows, size, count), False, None)
         target, gains = op.qkv_gradient + query_at, (op.q_gain, gain_gradients)
         _unprepare(op, target, mixed, op.qkv + query_at, gains, rotary + start * size, rows, scale)
 

@@ -37,7 +37,7 @@ class _Kernel(torch.autograd.Function):
 
 
 def _apply(forward: Forward, *inputs: Tensor | None) -> Tensor:
-    output: Tensor = _Kernel.apply(forward, *inputs)
+    output: Tensor = _Kernel.apply(forward, *inputs)  # type: ignore[no-untyped-call]
     return output
 
 
@@ -95,9 +95,7 @@ class FusedOps(Ops):
 
         def backward(gradient: Tensor, x: Tensor, weight: Tensor, statistics: Tensor) -> Any:
             inner, sums = torch.empty_like(x), _floats(tasks, 2, width)
-            self._run(
-                arguments.Norm(*settings, x, weight, None, statistics, None, gradient, inner, sums), tasks
-            )
+            self._run(arguments.Norm(*settings, x, weight, None, statistics, None, gradient, inner, sums), tasks)
             weight_gradient, bias_gradient = sums.sum(0)
             return inner, weight_gradient, None if bias is None else bias_gradient
 
@@ -155,9 +153,7 @@ class FusedOps(Ops):
         (rows, tasks), width, number = _rows(sources[0]), shape[-1], len(sources)
         scales = (1.0, 1.0) if gate is None else (1 - gate.item(), gate.item())
 
-        def run(
-            probe: Tensor, base: Tensor | None, log_sums: Tensor, sources: Sequence[Tensor], *rest: Any
-        ) -> None:
+        def run(probe: Tensor, base: Tensor | None, log_sums: Tensor, sources: Sequence[Tensor], *rest: Any) -> None:
             addresses = torch.tensor([source.data_ptr() for source in sources])
             settings = (rows, width, number, eps, *scales, 0 if shared else width)
             self._run(arguments.Mix(*settings, addresses, probe, base, log_sums, *rest), tasks)
@@ -167,9 +163,7 @@ class FusedOps(Ops):
             run(probe, base, log_sums, sources, output)
             return output, (probe, base, log_sums, *sources), backward
 
-        def backward(
-            gradient: Tensor, probe: Tensor, base: Tensor | None, log_sums: Tensor, *sources: Tensor
-        ) -> Any:
+        def backward(gradient: Tensor, probe: Tensor, base: Tensor | None, log_sums: Tensor, *sources: Tensor) -> Any:
             inner, probes, gates = (
                 _floats(number, *shape),
                 _floats(*(tasks, width) if shared else shape),
@@ -234,10 +228,8 @@ class FusedOps(Ops):
 
         def run(inputs: tuple[Any, ...], outputs: tuple[Any, ...], gradients: tuple[Any, ...] = ()) -> None:
             room = arguments.attention_scratch(time, size)
-            scratch = _floats(torch.get_num_threads(), room)
-            self._run(
-                arguments.Attention(*settings, *inputs, *geometry, *outputs, scratch, room, *gradients), tasks
-            )
+            fields: tuple[Any, ...] = (*settings, *inputs, *geometry, *outputs, _floats(torch.get_num_threads(), room), room, *gradients)
+            self._run(arguments.Attention(*fields), tasks)
 
         def forward(*inputs: Any) -> Any:
             outputs = inputs[0].new_empty(batch, time, spec.heads * size), _floats(batch, spec.heads, padded)

@@ -52,9 +52,7 @@ def norm(op: Norm, task: int, tasks: int, thread: int) -> None:
             op.statistics[2 * row], op.statistics[2 * row + 1] = mean, scale
             for index in range(0, width, LANES):
                 value = (load(x, index) - mean) * scale * load(op.weight, index)
-                store(
-                    op.output, row * width + index, value + load(op.bias, index) if given(op.bias) else value
-                )
+                store(op.output, row * width + index, value + load(op.bias, index) if given(op.bias) else value)
         return
     sums = op.weight_gradients + task * 2 * width
     clear(sums, 2 * width)
@@ -116,9 +114,7 @@ def mix(op: Mix, task: int, tasks: int, thread: int) -> None:
     for row in share(op.rows, task, tasks):
         at, probe = row * width, op.probe + row * op.probe_stride
         if not given(op.gradient):
-            peak, mass = mix_sources(
-                op.output + at, (op.sources, op.number, at), probe, (width, width), 1.0, op.eps
-            )
+            peak, mass = mix_sources(op.output + at, (op.sources, op.number, at), probe, (width, width), 1.0, op.eps)
             op.log_sums[row] = peak + log(mass)
             for index in range(at, at + width, LANES):
                 value = load(op.output, index) * (op.mix_scale / mass)
@@ -156,9 +152,7 @@ def mix(op: Mix, task: int, tasks: int, thread: int) -> None:
                 store(
                     inner,
                     index,
-                    fma(
-                        load(outer, index), weight, fma(load(probe, index), along_probe, value * along_source)
-                    ),
+                    fma(load(outer, index), weight, fma(load(probe, index), along_probe, value * along_source)),
                 )
                 store(probe_gradient, index, fma(value, along_probe, load(probe_gradient, index)))
 
