@@ -209,7 +209,8 @@ def main():
                 ratio = f"{ours / peers[0][1]:.2f}x" if peers else ""
                 others = ", ".join(f"{peer} {speed:,.0f}" for peer, speed in peers)
                 print(
-                    f"  {row:16}{ours:9,.0f} {ratio:>7}  {share_of_limit(row, spec, ours, options.threads):20} {others}",
+                    f"  {row:16}{ours:9,.0f} {ratio:>7}  "
+                    f"{share_of_limit(row, spec, ours, options.threads):20} {others}",
                     flush=True,
                 )
             for engine in started.values():

@@ -44,7 +44,8 @@ def main():
     for precision, model in ours.items():
         seconds, whole = evaluated(model, options.file, options.timed)[1], evaluated(model, options.file)[0]
         print(
-            f"{precision}: accuracy {whole['acc,none']:.2%}, perplexity {whole['perplexity,none']:.2f}, {theirs / seconds:.1f}x the speed"
+            f"{precision}: accuracy {whole['acc,none']:.2%}, perplexity {whole['perplexity,none']:.2f}, "
+            f"{theirs / seconds:.1f}x the speed"
         )
 
 

@@ -41,7 +41,8 @@ def quality(sheet, asked, off_topic):
             correct = np.array([result.matches[0].answer for result in near]) == right
             matched = [np.mean([result.matched for result in results]) for results in (near, far)]
             print(
-                f"{embedder or 'default'}, {form}: top-1 {correct.mean():.1%}, matched {matched[0]:.1%}, off topic matched {matched[1]:.1%}"
+                f"{embedder or 'default'}, {form}: top-1 {correct.mean():.1%}, "
+                f"matched {matched[0]:.1%}, off topic matched {matched[1]:.1%}"
             )
 
 
@@ -126,7 +127,8 @@ def scale(sentences):
             faq.match(text)
             waits.append(1000 * (time.perf_counter() - start))
     print(
-        f"a query against {len(rows):,}: median {median(waits):.1f} ms, 95th percentile {np.quantile(waits, 0.95):.1f} ms"
+        f"a query against {len(rows):,}: median {median(waits):.1f} ms, "
+        f"95th percentile {np.quantile(waits, 0.95):.1f} ms"
     )
 
 

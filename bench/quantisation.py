@@ -45,7 +45,8 @@ def main():
     for name in logits:
         change = np.exp(np.mean(losses[name]) - np.mean(losses["f32"])) - 1
         print(
-            f"{name:15} perplexity {np.exp(np.mean(losses[name])):7.2f} ({change:+.2%}), KL {np.mean(divergences[name]):.4f}"
+            f"{name:15} perplexity {np.exp(np.mean(losses[name])):7.2f} ({change:+.2%}), "
+            f"KL {np.mean(divergences[name]):.4f}"
         )
 
 

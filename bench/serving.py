@@ -50,7 +50,7 @@ def question(words=20):
     return {"role": "user", "content": " ".join(random.choice(WORDS, words))}
 
 
-def streamed(port, messages, count):
+def streamed(port, messages, count, exactly=True):
     """Seconds to the first text, and the text."""
     body = SAMPLING | {
         "messages": messages,
@@ -58,6 +58,7 @@ def streamed(port, messages, count):
         "stream": True,
         "stream_options": {"include_usage": True},
     }
+    body["ignore_eos"] = exactly
     start, connection = time.perf_counter(), http.client.HTTPConnection("127.0.0.1", port)
     connection.request("POST", "/v1/chat/completions", json.dumps(body), {"Content-Type": "application/json"})
     first, text = None, ""
@@ -66,7 +67,7 @@ def streamed(port, messages, count):
             event = json.loads(line[6:])
             text += "".join(choice["delta"].get("content") or "" for choice in event["choices"])
             first = first or (text and time.perf_counter() - start)
-    assert event["usage"]["completion_tokens"] == count
+    assert event["usage"]["completion_tokens"] == count or not exactly
     return first or time.perf_counter() - start, text
 
 
@@ -86,7 +87,7 @@ def turns(port):
     history, waits = [], []
     for _ in range(10):
         history.append(question())
-        wait, text = seconds(streamed, port, history, 48)[1]
+        wait, text = seconds(streamed, port, history, 48, False)[1]
         history.append({"role": "assistant", "content": text})
         waits.append(wait)
     return waits[0], waits[-1]
@@ -122,7 +123,8 @@ def main():
             for _ in range(9)
         ]
         print(
-            f"one stream: {256 / median(pair[1] for pair in pairs):.0f} tokens/s, {median(a / b for a, b in pairs):.0%} of the Python API's speed"
+            f"one stream: {256 / median(pair[1] for pair in pairs):.0f} tokens/s, "
+            f"{median(a / b for a, b in pairs):.0%} of the Python API's speed"
         )
         rounds = [{peer: seconds(sixteen, port) for peer, port in ports.items()} for _ in range(3)]
         for peer in ports:
@@ -132,7 +134,8 @@ def main():
             )
         first, tenth = np.median([turns(ports["lmkiln"]) for _ in range(5)], axis=0)
         print(
-            f"a chat's first turn starts after {1000 * first:.1f} ms, its tenth after {1000 * tenth:.1f} ms: {tenth / first:.2f}x"
+            f"a chat's first turn starts after {1000 * first:.1f} ms, "
+            f"its tenth after {1000 * tenth:.1f} ms: {tenth / first:.2f}x"
         )
 
 

@@ -33,7 +33,8 @@ def main():
             ours = time.perf_counter() - start
             assert codes.fine.shape[1] == frames
             print(
-                f"{precision}: {ours:.1f} s against {theirs:.1f} s for {frames / 75:.1f} s of speech: {ours / theirs:.0%} of the time"
+                f"{precision}: {ours:.1f} s against {theirs:.1f} s for {frames / 75:.1f} s of speech: "
+                f"{ours / theirs:.0%} of the time"
             )
 
 

@@ -100,7 +100,8 @@ def main():
         plain = plain_step(lmkiln.nn.Transformer(spec), random_batch(spec), 0.1 * (name == "rotary"))
         speeds = interleaved({"lmkiln": our_step(name, spec), "plain": timing(plain)})
         print(
-            f"{name:7} {speeds['lmkiln']:7,.0f} tokens/s against {speeds['plain']:6,.0f}: {speeds['lmkiln'] / speeds['plain']:.2f}x"
+            f"{name:7} {speeds['lmkiln']:7,.0f} tokens/s against {speeds['plain']:6,.0f}: "
+            f"{speeds['lmkiln'] / speeds['plain']:.2f}x"
         )
 
 

@@ -16,6 +16,7 @@ from lmkiln.spec import Spec
 from lmkiln.tokenizer import Tokenizer
 from lmkiln.weights import Weights
 
+_WIDTHS, _HEAD_SIZES = st.integers(4, 150), st.integers(1, 40)
 RESIDUALS = Spec.model_fields["residual"].annotation.__args__
 
 
@@ -47,7 +48,7 @@ def random_tokens(spec, *shape, seed=0):
 
 
 @st.composite
-def specs(draw, widths=st.integers(4, 150), head_sizes=st.integers(1, 40), **fixed):
+def specs(draw, widths=_WIDTHS, head_sizes=_HEAD_SIZES, **fixed):
     """Any combination of options, at odd sizes."""
 
     def pick(*choices):

@@ -25,11 +25,22 @@ def asked(kind, *arguments):
 
 def test_likelihoods(both):
     text = english(3000)
-    greedy = both[0].model.generate("The fox", max_tokens=1, temperature=0).text
-    pairs = [("", "The"), ("The fox", greedy), ("The ", "dog sees"), (text, " end"), (text[:50], text[50:400])]
+    replies = both[0].model.generate(
+        starts := [f"Number {number}" for number in range(20)], max_tokens=1, temperature=0
+    )
+    likeliest = [(start, reply.text) for start, reply in zip(starts, replies, strict=True) if reply.text.strip()]
+    pairs = [
+        ("", "The"),
+        *likeliest,
+        ("The fox", " sees"),
+        ("The ", "dog sees"),
+        (text, " end"),
+        (text[:50], text[50:400]),
+    ]
     requests = asked("loglikelihood", *pairs, *((text[:at], text[at : at + 19]) for at in range(1, 300, 20)))
     ours, theirs = (each.loglikelihood(requests) for each in both)
     assert [logprob for logprob, _ in ours] == pytest.approx([logprob for logprob, _ in theirs], rel=1e-4)
+    assert any(is_greedy for _, is_greedy in ours)
     assert [is_greedy for _, is_greedy in ours] == [is_greedy for _, is_greedy in theirs]
     requests = asked("loglikelihood_rolling", (text,), ("short",))
     assert both[0].loglikelihood_rolling(requests) == pytest.approx(both[1].loglikelihood_rolling(requests), rel=1e-4)

@@ -156,7 +156,7 @@ def speak(
     seed: int | None = None,
     **options: Any,
 ) -> "Speech":
-    """Say a text with Bark, and save it as the WAV file `out` if one is named. `options` are those of `load_speaker`."""
+    """Say a text with Bark, and save it as the WAV file `out` if named. `options` go to `load_speaker`."""
     if out is not None:
         checkpoint.refuse_existing(Path(out))
     with notices():

@@ -218,7 +218,8 @@ def test_clients_at_once_each_get_the_reply_they_would_get_alone(client, model):
 
 
 def test_one_failure_spares_the_engine_and_sigterm_finishes_what_is_in_flight(babbler):
-    fail = "import lmkiln.engine.stopping as s; add = s.StopFilter.add; s.StopFilter.add = lambda self, piece: 1 / 0 if self._stops else add(self, piece)"
+    fail = "import lmkiln.engine.stopping as s; add = s.StopFilter.add; "
+    fail += "s.StopFilter.add = lambda self, piece: 1 / 0 if self._stops else add(self, piece)"
     with serving(babbler, prelude=fail) as server:
         long = sent(server, "/v1/completions", ENDLESS | {"prompt": "a private prompt", "max_tokens": 4000})
         server.wait_for("lmkiln_sequences_running", 1)

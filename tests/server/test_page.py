@@ -24,7 +24,8 @@ def unlocked(page, bot_server):
 def test_a_reply_that_comes_a_byte_at_a_time_is_shown_whole_and_as_text(unlocked):
     unlocked.evaluate("""() => {
         const fetchWhole = window.fetch;
-        const bytewise = () => new TransformStream({transform: (chunk, out) => chunk.forEach((byte) => out.enqueue(Uint8Array.of(byte)))});
+        const bytewise = () => new TransformStream({
+            transform: (chunk, out) => chunk.forEach((byte) => out.enqueue(Uint8Array.of(byte)))});
         window.fetch = async (...request) => new Response((await fetchWhole(...request)).body.pipeThrough(bytewise()));
     }""")
     unlocked.keyboard.type("hello\n")

@@ -9,7 +9,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from helpers import TEXT, english, random_model, tiny_spec
+from helpers import RESIDUALS, TEXT, english, random_model, tiny_spec
 from safetensors.numpy import load_file
 
 import lmkiln
@@ -229,6 +229,7 @@ def test_adamw_is_torchs_and_muon_evens_out_singular_values():
         matrices = torch.randn(shape, generator=torch.Generator().manual_seed(0)) * 1e-4
         left, _, right = torch.linalg.svd(matrices, full_matrices=False)
         assert torch.linalg.matrix_norm(orthogonalise(matrices) - left @ right, 2).max() < 0.2
+        assert all(orthogonalise(matrices * 10.0**-power).abs().max() < 1 for power in range(40))
 
 
 def test_a_model_that_cannot_fit_is_refused_before_it_allocates(text, tmp_path):
@@ -275,7 +276,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="names the loopb
 
 
 @linux_only
-@pytest.mark.parametrize("residual", [kind for kind in lmkiln.Spec.model_fields["residual"].annotation.__args__])
+@pytest.mark.parametrize("residual", RESIDUALS)
 def test_two_processes_get_the_losses_of_one(residual, text, tmp_path):
     settings = {"batch_size": 6, "micro_batch_size": 2, "precision": "f32"}
     run(text, tmp_path / "one", model={"residual": residual, "dropout": 0.1}, train=settings)

@@ -49,7 +49,9 @@ def train(
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
-    """Train a model on your text, or on a table of questions and answers. Its size and settings follow from the data, the device and the budget.
+    """Train a model on your text, or on a table of questions and answers.
+
+    Its size and settings follow from the data, the device and the budget.
 
     ```
     lmkiln train book.txt --out my-model

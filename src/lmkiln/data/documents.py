@@ -44,7 +44,8 @@ def text_column(table: Table, name: str | None) -> str:
     if (found := usual or longest or table.find(["text"])) is None:
         columns = ", ".join(table.columns[:30])
         raise NoTextColumn(
-            f"Which column of {table.name} holds the text? Name one with --column: {columns}. For questions and answers, name --question-column and --answer-column."
+            f"Which column of {table.name} holds the text? Name one with --column: {columns}. "
+            "For questions and answers, name --question-column and --answer-column."
         )
     return found
 

@@ -1,15 +1,21 @@
 """The caches of finished replies, kept so that a prompt which starts the same way is not read twice."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
-from lmkiln.executor import SequenceCache
+from lmkiln.executor import Executor, SequenceCache
 
 SHORTEST_PREFIX = 16  # reading fewer tokens again costs no more than copying them
-_MAX_KEPT = 64
+_MOST_KEPT = 64
+_LEAST_ROOM = 1024
 
-Entry = tuple[list[int], SequenceCache]
+
+class Entry(NamedTuple):
+    tokens: list[int]
+    cache: SequenceCache
+    prompt_length: int
 
 
 def shared_length(first: list[int], second: list[int]) -> int:
@@ -24,25 +30,30 @@ def shared_length(first: list[int], second: list[int]) -> int:
 class Prefixes:
     """Holds up to `token_limit` tokens, and always the latest reply's. A limit of 0 turns it off."""
 
-    def __init__(self, token_limit: int) -> None:
-        self.token_limit = token_limit
+    def __init__(self, executor: Executor) -> None:
+        self._executor, self.token_limit = executor, 0
         self._kept: list[Entry] = []
 
-    def keep(self, tokens: list[int], cache: SequenceCache) -> None:
-        if not self.token_limit or cache.length < SHORTEST_PREFIX:
-            return
-        # A chat's last turn makes the one before it useless.
-        kept = [entry for entry in self._kept if shared_length(entry[0], tokens) < 0.9 * entry[1].length]
-        kept = [*kept[-_MAX_KEPT:], (tokens, cache)]
-        while len(kept) > 1 and sum(entry[1].length for entry in kept) > self.token_limit:
-            del kept[0]
-        self._kept = kept
+    def keep(self, entry: Entry) -> None:
+        if self.token_limit and entry.cache.length >= SHORTEST_PREFIX:
+            self._kept = [*self._kept[-_MOST_KEPT:], entry]
+            while len(self._kept) > 1 and sum(each.cache.length for each in self._kept) > self.token_limit:
+                del self._kept[0]
 
-    def fill(self, cache: SequenceCache, tokens: list[int], running: Iterable[Entry]) -> None:
-        """Start `cache` with the longest known prefix of `tokens`, leaving one token at least to be read."""
-        for known, other in [*self._kept, *running] if self.token_limit else ():
-            length = min(shared_length(known, tokens), other.length, len(tokens) - 1)
-            if length > cache.length:
-                best, cache.length = other, length
-        if cache.length:
-            cache.copy_from(best, cache.length)
+    def cache_for(self, tokens: list[int], capacity: int, running: Iterable[Entry]) -> SequenceCache:
+        """A cache that starts with the longest known prefix of `tokens`, and leaves one at least to be read."""
+        if not self.token_limit:
+            return self._executor.new_cache(capacity)
+        entries = [*self._kept, *running]
+        lengths = [min(shared_length(entry.tokens, tokens), entry.cache.length) for entry in entries]
+        best = max(range(len(entries)), key=lengths.__getitem__, default=-1)
+        length = min(lengths[best], len(tokens) - 1) if entries else 0
+        # The next turn of a chat takes over the last one's cache, which was made with room for that.
+        continues = length and best < len(self._kept) and lengths[best] >= entries[best].prompt_length > 0
+        if continues and self._kept.pop(best).cache.capacity >= capacity:
+            entries[best].cache.length = length
+            return entries[best].cache
+        cache = self._executor.new_cache(min(self._executor.spec.context, max(_LEAST_ROOM, 2 * capacity)))
+        if length:
+            cache.copy_from(entries[best].cache, length)
+        return cache

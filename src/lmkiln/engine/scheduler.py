@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from lmkiln.engine.prefixes import SHORTEST_PREFIX, Prefixes, shared_length
+from lmkiln.engine.prefixes import SHORTEST_PREFIX, Entry, Prefixes, shared_length
 from lmkiln.engine.request import Request
 from lmkiln.executor import Chunk, Executor
 
@@ -25,7 +25,7 @@ class Scheduler:
         self.choices = min(spec.vocab_size, spec.output_vocab_size)  # only what the model can read back
         self.max_batch = MAX_BATCH
         self.token_limit = _RUNNING_CACHE_BYTES // executor.cache_bytes_per_token
-        self.prefixes = Prefixes(0)
+        self.prefixes = Prefixes(executor)
         self.keep_prefixes(_PREFIX_CACHE_BYTES if prefix_cache else 0)
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
@@ -66,9 +66,8 @@ class Scheduler:
                 if (used and used + request.capacity > self.token_limit) or self._follows(request):
                     return
                 try:
-                    request.cache = self._executor.new_cache(request.capacity)
-                    known = [(other.window, other.cache) for other in self.running if other.cache]
-                    self.prefixes.fill(request.cache, request.window, known)
+                    known = [Entry(other.window, other.cache, 0) for other in self.running if other.cache]
+                    request.cache = self.prefixes.cache_for(request.window, request.capacity, known)
                 except Exception as error:
                     request.fail(error)
                 self.running.append(request)
@@ -119,6 +118,6 @@ class Scheduler:
     def _retire(self) -> None:
         for request in [request for request in self.running if request.done]:
             if request.cache is not None and request.error is None:
-                self.prefixes.keep(request.window, request.cache)
+                self.prefixes.keep(Entry(request.window, request.cache, len(request.window) - len(request.tokens)))
             request.cache = None
             self.running.remove(request)

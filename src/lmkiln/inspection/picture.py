@@ -113,7 +113,7 @@ def draw(
         if len(labels) <= _LABELLED_TOKENS:
             surprise.set_xticks(range(len(labels)), labels, rotation=90, fontsize=8)
         sizes.plot(np.median(seen.hidden_sizes, axis=1), "o-")
-        sizes.set(title="Hidden-state size (median RMS)", xlabel="layers passed", yscale="log")
+        sizes.set(title="Hidden-state size (median RMS)", xlabel="layers passed", ylim=(0, None))
         for axes in rest:
             axes.imshow(weights, cmap="Blues", vmin=0, vmax=1, aspect="auto")
             gates = [f", gate {gate:.2f}" for gate in seen.gates.values()] or [""] * len(readers)

@@ -123,7 +123,7 @@ def prepare_head(
 
 @inlined
 def source_score(source: F32, probe: F32, widths: tuple[int, int], eps: float) -> tuple[float, float]:
-    """probe . source, after an RMS norm if `eps` is above 0; and that norm's factor. `widths` is with and without padding."""
+    """probe . source, RMS-normed if `eps` is above 0, and the norm's factor. `widths`: with and without padding."""
     products, squares = floats(0.0), floats(0.0)
     for index in range(0, widths[0], LANES):
         value = load(source, index)

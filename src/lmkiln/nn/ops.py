@@ -53,7 +53,7 @@ class Ops:
         base: Tensor | None = None,
         gate: Tensor | None = None,
     ) -> Tensor:
-        """The sources' mean under `depth_weights`: added to `base`, or with a `gate` that far from `base` towards it."""
+        """The sources' mean under `depth_weights`: added to `base`, or a `gate` of the way from `base` to it."""
         weights = self.depth_weights(sources, probe, eps)
         mixed = (torch.stack(list(sources), dim=-1) * weights[..., None, :]).sum(-1)
         return mixed if base is None else base + (mixed if gate is None else gate * (mixed - base))

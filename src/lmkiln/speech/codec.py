@@ -30,7 +30,7 @@ def stored_codec(config: Mapping[str, Any], weights: Weights) -> Codec:
     except ImportError:
         raise UserError('Speech needs transformers. In lmkiln\'s folder, run: pip install ".[speech]"') from None
     with reading("The codec", "EnCodec"):
-        model: Any = EncodecModel(EncodecConfig.from_dict(dict(config)))  
+        model: Any = EncodecModel(EncodecConfig.from_dict(dict(config)))
         model.load_state_dict({name: torch.tensor(weights[name]) for name in weights})
     return Codec(model.eval())
 

@@ -50,7 +50,8 @@ class Variant(BaseModel):
                 fields[key] = value
             else:
                 raise UserError(
-                    f"In the variant {name}, the key {key!r} must be model.{setting or key}, train.{setting or key}, preset or plugin."
+                    f"In the variant {name}, the key {key!r} must be "
+                    f"model.{setting or key}, train.{setting or key}, preset or plugin."
                 )
         if plugin := fields.get("plugin"):
             if not Path(plugin).is_file():

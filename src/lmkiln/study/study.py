@@ -121,7 +121,8 @@ class Study:
         }
         for name in (name for name, value in asked.items() if (resolved | had).get(name) != value):
             raise UserError(
-                f"The study in {self.folder} began with other {name}, and its runs would not compare. Name another --out."
+                f"The study in {self.folder} began with other {name}, and its runs would not compare. "
+                "Name another --out."
             )
         return design
 
@@ -170,7 +171,8 @@ class Study:
         variants = self.design.variants
         baseline, spec = variants[0], self.specs[variants[0].name]
         log.info(
-            f"Baseline {baseline.name}: {quantity(spec.num_parameters())} parameters, {spec.layers} layers, width {spec.width}. "
+            f"Baseline {baseline.name}: {quantity(spec.num_parameters())} parameters, "
+            f"{spec.layers} layers, width {spec.width}. "
             f"{len(variants)} variants, {self.design.seeds} seeds."
         )
         self._run_all([Run(variant, None, rate) for rate in self.design.sweep for variant in variants])

@@ -18,6 +18,7 @@ _POLAR_STEPS = (
     (3.2858, -2.3681, 0.4645),
     (2.3465, -1.7098, 0.4232),
 )
+_NEGLIGIBLE = 1e-16  # of a Gram matrix, whose norm would underflow not far below
 _MOMENTUM = 0.9
 _ADAM_BETAS = (0.9, 0.99)
 _TABLE_RATES = {"model.embed.weight": 2.0, "model.head.weight": 0.5}  # times adam_lr, where they are apart
@@ -30,7 +31,7 @@ def orthogonalise(x: Tensor) -> Tensor:
     for number, (linear, cubic, quintic) in enumerate(_POLAR_STEPS):
         gram = x.mT @ x if tall else x @ x.mT
         if number == 0:  # this bounds the largest singular value more tightly than the norm of x
-            bound = torch.linalg.matrix_norm(gram.float(), keepdim=True) * 1.04 + 1e-30
+            bound = torch.linalg.matrix_norm(gram.float(), keepdim=True) * 1.04 + _NEGLIGIBLE
             gram = (gram / bound).to(x.dtype)
         factor = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
         factor.diagonal(dim1=1, dim2=2).add_(linear)

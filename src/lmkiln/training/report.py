@@ -24,8 +24,10 @@ def announce(record: Record, plan: Plan, material: Material, learner: Learner, t
     budget = duration(settings.seconds) if settings.seconds else f"{settings.steps} steps"
     log.info(f"Data      {material.summary}")
     log.info(
-        f"Model     {origin}, {quantity(spec.num_parameters())} parameters: {spec.layers} layer{'s' * (spec.layers > 1)}, "
-        f"width {spec.width}, {spec.heads} head{'s' * (spec.heads > 1)}, context {spec.context}, vocabulary {spec.vocab_size}"
+        f"Model     {origin}, {quantity(spec.num_parameters())} parameters: "
+        f"{spec.layers} layer{'s' * (spec.layers > 1)}, "
+        f"width {spec.width}, {spec.heads} head{'s' * (spec.heads > 1)}, "
+        f"context {spec.context}, vocabulary {spec.vocab_size}"
     )
     log.info(
         f"Training  {budget} on {where}{f' in each of {ranks.count} processes' * (ranks.count > 1)}, "

@@ -140,7 +140,7 @@ function predictionView({ tokens, surprise, predictions, probabilities, spelling
       depth ? `after layer ${depth - 1}` : "embedding",
       layer[index].map((token, rank) => {
         const chance = probabilities[depth][index][rank];
-        return shadedCell(`${label(spellings[token])}  ${percent(chance)}`, chance);
+        return shadedCell(`\u2068${label(spellings[token])}\u2069  ${percent(chance)}`, chance);
       }),
     ]);
     holder.replaceChildren(table(predictions[0][index].map((_, rank) => rank + 1), rows.reverse()));

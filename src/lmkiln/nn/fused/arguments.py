@@ -59,7 +59,6 @@ class Mix(NamedTuple):
     sources: I64  # addresses of float32 arrays
     probe: F32
     base: F32
-    log_sums: F32  # (rows,)
     output: F32 = None
     gradient: F32 = None
     source_gradients: F32 = None  # (number, rows, width)

@@ -153,17 +153,17 @@ class FusedOps(Ops):
         (rows, tasks), width, number = _rows(sources[0]), shape[-1], len(sources)
         scales = (1.0, 1.0) if gate is None else (1 - gate.item(), gate.item())
 
-        def run(probe: Tensor, base: Tensor | None, log_sums: Tensor, sources: Sequence[Tensor], *rest: Any) -> None:
+        def run(probe: Tensor, base: Tensor | None, sources: Sequence[Tensor], *rest: Any) -> None:
             addresses = torch.tensor([source.data_ptr() for source in sources])
             settings = (rows, width, number, eps, *scales, 0 if shared else width)
-            self._run(arguments.Mix(*settings, addresses, probe, base, log_sums, *rest), tasks)
+            self._run(arguments.Mix(*settings, addresses, probe, base, *rest), tasks)
 
         def forward(probe: Tensor, base: Tensor | None, gate: Tensor | None, *sources: Tensor) -> Any:
-            output, log_sums = _floats(*shape), _floats(rows)
-            run(probe, base, log_sums, sources, output)
-            return output, (probe, base, log_sums, *sources), backward
+            output = _floats(*shape)
+            run(probe, base, sources, output)
+            return output, (probe, base, *sources), backward
 
-        def backward(gradient: Tensor, probe: Tensor, base: Tensor | None, log_sums: Tensor, *sources: Tensor) -> Any:
+        def backward(gradient: Tensor, probe: Tensor, base: Tensor | None, *sources: Tensor) -> Any:
             inner, probes, gates = (
                 _floats(number, *shape),
                 _floats(*(tasks, width) if shared else shape),
@@ -172,7 +172,6 @@ class FusedOps(Ops):
             run(
                 probe,
                 base,
-                log_sums,
                 sources,
                 None,
                 gradient,
@@ -228,7 +227,15 @@ class FusedOps(Ops):
 
         def run(inputs: tuple[Any, ...], outputs: tuple[Any, ...], gradients: tuple[Any, ...] = ()) -> None:
             room = arguments.attention_scratch(time, size)
-            fields: tuple[Any, ...] = (*settings, *inputs, *geometry, *outputs, _floats(torch.get_num_threads(), room), room, *gradients)
+            fields: tuple[Any, ...] = (
+                *settings,
+                *inputs,
+                *geometry,
+                *outputs,
+                _floats(torch.get_num_threads(), room),
+                room,
+                *gradients,
+            )
             self._run(arguments.Attention(*fields), tasks)
 
         def forward(*inputs: Any) -> Any:

@@ -114,8 +114,8 @@ def mix(op: Mix, task: int, tasks: int, thread: int) -> None:
     for row in share(op.rows, task, tasks):
         at, probe = row * width, op.probe + row * op.probe_stride
         if not given(op.gradient):
-            peak, mass = mix_sources(op.output + at, (op.sources, op.number, at), probe, (width, width), 1.0, op.eps)
-            op.log_sums[row] = peak + log(mass)
+            mass = mix_sources(op.output + at, (op.sources, op.number, at), probe, (width, width), 1.0, op.eps)[1]
+
             for index in range(at, at + width, LANES):
                 value = load(op.output, index) * (op.mix_scale / mass)
                 store(
@@ -124,7 +124,12 @@ def mix(op: Mix, task: int, tasks: int, thread: int) -> None:
                     fma(load(op.base, index), op.base_scale, value) if given(op.base) else value,
                 )
             continue
-        outer, mean_pull = op.gradient + at, 0.0  # a source's pull: how much the loss rises along it
+        outer, peak, mass, mean_pull = (
+            op.gradient + at,
+            LOWEST,
+            0.0,
+            0.0,
+        )  # a source's pull: how much the loss rises along it
         for number in range(op.number):
             source = view(op.sources[number], "f32") + at
             score, factor = source_score(source, probe, (width, width), op.eps)
@@ -133,7 +138,12 @@ def mix(op: Mix, task: int, tasks: int, thread: int) -> None:
                 factor,
                 dot(outer, source, width),
             )
-            mean_pull += largest(exp(floats(score - op.log_sums[row]))) * found[3 * number + 2]
+            peak = max(peak, found[3 * number])
+        # The weights must sum to 1 exactly, however large the scores: a saved log of their sum would round.
+        for number in range(op.number):
+            weight = largest(exp(floats(found[3 * number] - peak)))
+            mass, mean_pull = mass + weight, mean_pull + weight * found[3 * number + 2]
+        mean_pull /= mass
         op.gate_gradients[row] = mean_pull - dot(outer, op.base + at, width) if given(op.base) else 0.0
         probe_gradient = op.probe_gradients + (at if op.probe_stride else task * width)
         if op.probe_stride:
@@ -144,7 +154,7 @@ def mix(op: Mix, task: int, tasks: int, thread: int) -> None:
                 op.source_gradients + (number * op.rows * width + at),
             )
             score, factor = found[3 * number], found[3 * number + 1]
-            weight = op.mix_scale * largest(exp(floats(score - op.log_sums[row])))
+            weight = op.mix_scale * largest(exp(floats(score - peak))) / mass
             along_probe = weight * (found[3 * number + 2] - mean_pull) * factor
             along_source = -along_probe * score * factor / width if op.eps else 0.0
             for index in range(0, width, LANES):
