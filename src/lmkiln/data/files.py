@@ -78,9 +78,11 @@ def _detect_encoding(path: Path) -> str:
         first = next(chunks, b"")
         telling = first if not first.isascii() else next((chunk for chunk in chunks if not chunk.isascii()), first)
         sample = telling + next(chunks, b"")
-    encoding = chardet.detect(sample, max_bytes=2 * _CHUNK)["encoding"]
+    encoding = chardet.detect(sample, max_bytes=2 * _CHUNK)["encoding"] if sample else "utf-8"
     if encoding is None:
         raise NotText(f"{path} is not text. If it is, name its encoding with --encoding.")
+    if not encoding.lower().startswith(("utf", "ascii")):  # only these are certain
+        log.info(f"Reading {path} as {encoding}. If that is wrong, name the encoding with --encoding.")
     return encoding
 
 

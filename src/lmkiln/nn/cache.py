@@ -26,10 +26,6 @@ class Cache:
         self.states = torch.empty(shape, device=device, dtype=dtype)
         self.length = 0
 
-    def copy_from(self, other: "Cache", length: int) -> None:
-        self.states[..., :length, :] = other.states[..., :length, :]
-        self.length = length
-
     def slots(self, count: int) -> Tensor:
         if self.length + count > self.capacity:
             raise UserError(f"The cache holds {self.length} of {self.capacity} tokens; {count} more do not fit.")

@@ -1,7 +1,6 @@
 """What one forward pass shares between its layers."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Protocol
 
 import torch
@@ -38,8 +37,10 @@ class Context:
     cache: KeyValueStore | None
     trace: Trace | None
 
-    @cached_property
-    def visible(self) -> Tensor:
+    def __post_init__(self) -> None:
+        self.visible = self._visible()
+
+    def _visible(self) -> Tensor:
         """(2, batch or 1, time) int32: the first key that each token sees, and the one after its last."""
         first = torch.zeros_like(self.slots)
         end = self.slots + 1 if self.causal else (self.slots[:, -1:] + 1).expand_as(first)

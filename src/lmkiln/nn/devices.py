@@ -1,8 +1,10 @@
 """Which device and number format torch should use."""
 
 import logging
-from contextlib import AbstractContextManager
-from typing import Any
+import re
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -10,6 +12,8 @@ from lmkiln.errors import UserError
 from lmkiln.hardware import check_device, has_nvidia_driver
 
 log = logging.getLogger(__name__)
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 _CUDA_ADVICE = (
@@ -44,4 +48,20 @@ def fast_precision(device: torch.device) -> str:
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
-    return torch.autocast(device.type, torch.bfloat16 if precision == "f32" else DTYPES[precision], precision != "f32")
+    return nullcontext() if precision == "f32" else torch.autocast(device.type, DTYPES[precision])
+
+
+def compiled(function: Function, device: torch.device) -> Function:
+    """Fused by torch.compile for each shape that comes, and on CUDA also captured as a graph."""
+    mode = "reduce-overhead" if device.type == "cuda" else "default"
+    return cast(Function, torch.compile(function, dynamic=False, mode=mode))
+
+
+@contextmanager
+def memory_advice(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, RuntimeError) and not re.search("out of memory|can't allocate", str(error)):
+            raise
+        raise UserError(f"The device ran out of memory. {advice}") from error

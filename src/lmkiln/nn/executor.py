@@ -1,14 +1,21 @@
 """Runs a model for the engine through PyTorch, on any device."""
 
+import os
 from collections.abc import Sequence
+from itertools import groupby
+from typing import cast
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from lmkiln.executor import Chunk, check_chunk
-from lmkiln.nn.cache import Cache
-from lmkiln.nn.devices import DTYPES, autocast
+from lmkiln.nn.devices import DTYPES, autocast, compiled, memory_advice
+from lmkiln.nn.pool import Pool, Step, Stretch
 from lmkiln.nn.transformer import Transformer
+
+_SHORTEST_SPAN = 256
+_ADVICE = "Ask for fewer or shorter sequences at once, or use --device cpu."
 
 
 class Inputs:
@@ -16,47 +23,98 @@ class Inputs:
 
     def __init__(self, capacity: int) -> None:
         self.length, self.capacity = 0, capacity
-        self.embeddings: torch.Tensor | None = None
+        self.embeddings: Tensor | None = None
 
     def copy_from(self, other: "Inputs", length: int) -> None:
         self.embeddings, self.length = other.embeddings, length
 
-    def extend(self, new: torch.Tensor) -> torch.Tensor:
+    def extend(self, new: Tensor) -> Tensor:
         self.embeddings = new if self.embeddings is None else torch.cat([self.embeddings[:, : self.length], new], dim=1)
         self.length = self.embeddings.shape[1]
         return self.embeddings
 
 
 class TorchExecutor:
+    """With LMKILN_COMPILE=1 the decode step is compiled, and on CUDA captured as a graph, for each shape."""
+
     def __init__(self, model: Transformer, precision: str = "f32") -> None:
         self.spec = spec = model.spec
         self.model, self._precision, self._device = model.eval(), precision, model.head_weight.device
-        self.max_rows = 512 if spec.causal else max(512, spec.context)
+        self.max_rows = max(512 if self._device.type == "cpu" else 4096, 0 if spec.causal else spec.context)
         self.cache_bytes_per_token = 2 * spec.layers * spec.qkv_widths[1] * DTYPES[precision].itemsize
+        for weight in (weight for weight in model.parameters() if weight.ndim == 2 and not spec.plugins):
+            weight.data = weight.data.to(DTYPES[precision])  # autocast would do it again at every step
+        self._pool = Pool(spec, self._device, DTYPES[precision])
+        self._compiled = os.environ.get("LMKILN_COMPILE") == "1"
+        self._decode = compiled(self.decode, self._device) if self._compiled else self.decode
 
-    def new_cache(self, capacity: int) -> Cache | Inputs:
-        if self.spec.plugins:
-            return Inputs(capacity)
-        return Cache(self.spec, 1, capacity, self._device, DTYPES[self._precision])
+    def new_cache(self, capacity: int) -> Stretch | Inputs:
+        with memory_advice(_ADVICE):
+            return Inputs(capacity) if self.spec.plugins else self._pool.take(capacity)
 
     @torch.no_grad()
     def embeddings(self, tokens: Sequence[int]) -> np.ndarray:
         check_chunk(self.spec, Chunk(tokens, None, 0), whole=False)
-        return np.asarray(self.model.embed.weight[list(tokens)].float().cpu())
+        return np.asarray(self._embedded(tokens).cpu())
 
     @torch.no_grad()
     def run(self, chunks: Sequence[Chunk], hidden: bool = False) -> np.ndarray:
         for chunk in chunks:
             check_chunk(self.spec, chunk)
-        with autocast(self._device, self._precision):
-            states = torch.cat([self._read(chunk) for chunk in chunks])
-            outputs = states if hidden else states @ self.model.head_weight.T
-        return outputs.float().cpu().numpy()
+        with memory_advice(_ADVICE), autocast(self._device, self._precision):
+            parts = [self._read(kind, list(alike)) for kind, alike in groupby(chunks, self._kind)]
+            states = torch.cat(parts)
+            return (states if hidden else states @ self.model.head_weight.T).float().cpu().numpy()
 
-    def _read(self, chunk: Chunk) -> torch.Tensor:
-        inputs, cache = torch.tensor(chunk.inputs, device=self._device)[None], chunk.cache
-        embeddings = inputs.float() if inputs.ndim == 3 else self.model.embed(inputs)
+    def _kind(self, chunk: Chunk) -> str:
+        """Neighbours of the first two kinds run as one batch."""
+        if isinstance(chunk.cache, Stretch) and len(chunk.inputs) == 1 and not isinstance(chunk.inputs, np.ndarray):
+            return "token" if chunk.outputs else "other"
+        return "whole" if chunk.cache is None and not self.spec.plugins else "other"
+
+    def _read(self, kind: str, chunks: list[Chunk]) -> Tensor:
+        if kind == "token":
+            return self._next_tokens(chunks)
+        if kind == "other":
+            return torch.cat([self._alone(chunk) for chunk in chunks])
+        lengths = [len(chunk.inputs) for chunk in chunks]
+        segments = torch.tensor(np.repeat(np.arange(len(chunks)), lengths), device=self._device)[None]
+        embeddings = torch.cat([self._embedded(chunk.inputs) for chunk in chunks])[None]
+        states = self.model.hidden(embeddings=embeddings, segments=segments)[0].split(lengths)
+        return torch.cat([own[len(own) - chunk.outputs :] for own, chunk in zip(states, chunks, strict=True)])
+
+    def _embedded(self, inputs: Sequence[int] | np.ndarray) -> Tensor:
+        given = torch.tensor(inputs, device=self._device)
+        return (given if given.ndim == 2 else self.model.embed.weight[given.long()]).float()
+
+    def _alone(self, chunk: Chunk) -> Tensor:
+        embeddings, cache, step = self._embedded(chunk.inputs)[None], chunk.cache, None
         if isinstance(cache, Inputs):
-            embeddings, cache = cache.extend(embeddings), None
-        assert cache is None or isinstance(cache, Cache)
-        return self.model.hidden(embeddings=embeddings, cache=cache)[0, embeddings.shape[1] - chunk.outputs :]
+            embeddings = cache.extend(embeddings)
+        elif isinstance(cache, Stretch):
+            start, length = torch.tensor([[cache.start], [cache.length]], device=self._device)
+            cache.length += len(chunk.inputs)
+            step = Step(self._pool.states, start, length, len(chunk.inputs), cache.length)
+        return self.model.hidden(embeddings=embeddings, cache=step)[0, embeddings.shape[1] - chunk.outputs :]
+
+    def _next_tokens(self, chunks: list[Chunk]) -> Tensor:
+        stretches = [cast(Stretch, chunk.cache) for chunk in chunks]
+        rows = [(chunk.inputs[0], each.start, each.length) for chunk, each in zip(chunks, stretches, strict=True)]
+        span = 1 + max(each.length for each in stretches)
+        if self._compiled:  # a few shapes, so that each is compiled once
+            rows += [(0, 0, 0)] * (_power_of_two(len(rows)) - len(rows))
+            span = max(_SHORTEST_SPAN, _power_of_two(span))
+            torch._dynamo.mark_static_address(self._pool.states)
+        states = self._decode(self._pool.states, torch.tensor(rows, device=self._device), span)
+        for each in stretches:
+            each.length += 1
+        return states[: len(chunks)].clone()  # a captured graph writes over its output
+
+    def decode(self, states: Tensor, rows: Tensor, span: int) -> Tensor:
+        """One token for each of `rows`: its id, where its sequence starts in `states`, and that one's length."""
+        embeddings = self.model.embed(rows[:, :1]).float()
+        return self.model.hidden(embeddings=embeddings, cache=Step(states, rows[:, 1], rows[:, 2], 1, span))[:, 0]
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

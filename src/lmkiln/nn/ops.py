@@ -136,4 +136,4 @@ def using(ops: Ops) -> Iterator[None]:
 def compute_dtype(x: Tensor) -> Any:
     """The format that matrix products on `x` run in."""
     device = x.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+    return torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else x.dtype

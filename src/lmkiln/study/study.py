@@ -199,6 +199,7 @@ class Study:
         record = Record(
             task=self._task.name,
             preset=run.variant.preset or design.preset,
+            device=design.machine.device,
             asked=design.asked,
             files=[path.name for path, _ in self._source.files[:100]],
             fingerprint=design.fingerprint,

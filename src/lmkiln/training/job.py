@@ -23,6 +23,7 @@ class Record(BaseModel):
     task: str
     preset: str | None  # None if it went on from another model
     lora: int | None = None
+    device: str
     asked: dict[str, str]
     files: list[str]
     fingerprint: str

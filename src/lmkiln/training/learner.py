@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from lmkiln.data.batches import Batch
 from lmkiln.nn import ops
-from lmkiln.nn.devices import DTYPES, autocast
+from lmkiln.nn.devices import DTYPES, autocast, compiled
 from lmkiln.nn.fused.ops import FusedOps, fully_fused
 from lmkiln.spec import IGNORED
 from lmkiln.training.objective import Objective
@@ -48,10 +48,10 @@ class Learner:
         self._groups = make_groups(self._replicas, settings)
         self._fused = [FusedOps(DTYPES[settings.precision]) for _ in range(workers) if self._fusing]
         self._trainers: list[Any] = list(self._replicas)
+        if settings.compile:
+            objective.forward = compiled(objective.forward, device)  # type: ignore[method-assign]
         if ranks.count > 1:
             self._trainers = [nn.parallel.DistributedDataParallel(objective, broadcast_buffers=False)]
-        if settings.compile:
-            self._trainers[0].compile(dynamic=False)
         self._loss_scale = torch.tensor(2.0**14 if settings.precision == "f16" else 1.0, device=device)
 
     def __enter__(self) -> "Learner":

@@ -16,7 +16,7 @@ _LADDER = (
     *((1, 64), (1, 128), (2, 128), (3, 128), (4, 128), (3, 192), (4, 192), (6, 192), (5, 256), (8, 256)),
     *((6, 384), (9, 384), (8, 512), (12, 512), (12, 640), (12, 768), (18, 768), (16, 1024), (24, 1024)),
 )
-_START_SECONDS = 3.0
+_START_SECONDS, _COMPILE_SECONDS = 3.5, 45.0
 _MUON_LR = 0.015
 _PRETRAINED_SIZE = 10_000_000  # from here on, a model that is tuned has more to lose than to learn
 
@@ -65,7 +65,8 @@ class Brief:
             seconds = flops / (0.55 * machine.peak_flops) + 0.0007 * spec.layers
         else:
             seconds = max(flops / (0.25 * machine.peak_flops), 0.0015 * spec.layers + 0.004)
-        steps = ceil(max(self.seconds - _START_SECONDS, self.seconds / 3) / seconds)
+        starting = _START_SECONDS + _COMPILE_SECONDS * bool(self.train.get("compile"))
+        steps = ceil(max(self.seconds - starting, self.seconds / 3) / seconds)
         return min(steps, fixed or steps)
 
     def tokens(self, spec: Spec) -> int:
@@ -182,7 +183,7 @@ def choose_settings(
             "weight_decay": round(min(5.0, 1 / (_MUON_LR * memory)), 4),
             "warmup_steps": min(100 if adamw else 10, steps // 10),
             "noise": round(min(0.3, 0.05 * max(0.0, log2(epochs / 1.5))), 3),
-            "short_start": length >= 128 and tuning is None,
+            "short_start": length >= 128 and tuning is None and not brief.train.get("compile"),
         }
     chosen |= ({} if tuning else dict(get_preset(brief.preset).train)) | defaults | dict(brief.train)
     trained = spec.num_parameters()

@@ -1,8 +1,7 @@
 """A training run from start to end: plan it or pick it up, train, and report."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -12,11 +11,11 @@ from lmkiln.checkpoint import Manifest
 from lmkiln.data.documents import Source
 from lmkiln.data.sheets import holds_conversations
 from lmkiln.engine.sampler import sampler_library
-from lmkiln.errors import UserError, validated
+from lmkiln.errors import validated
 from lmkiln.formats import open_checkpoint, open_tokenizer
 from lmkiln.hardware import resolve_threads
 from lmkiln.model import Model
-from lmkiln.nn.devices import DTYPES, fast_precision, resolve_device
+from lmkiln.nn.devices import DTYPES, fast_precision, memory_advice, resolve_device
 from lmkiln.nn.fused.ops import FusedOps
 from lmkiln.nn.plugins import load_plugin, with_plugin
 from lmkiln.runtime import Runtime
@@ -39,6 +38,7 @@ log = logging.getLogger(__name__)
 
 _READING_SHARE = 0.4  # of a time budget, at most
 _PICTURE_SECONDS = 0.5
+_MEMORY_ADVICE = "The last checkpoint is kept: go on with --resume and a lower --train.micro_batch_size."
 _SAMPLE_SECONDS_PER_PARAMETER = 1.5e-8
 
 
@@ -90,7 +90,8 @@ def train(options: Options, started: float, closing_seconds: float = 0.0, with_s
             log.info(f"The run in {folder.path} is already finished.")
             return Outcome(record.result) if ranks.leads else None
         adjusted = {name: value for name, value in options.train.items() if name in ADJUSTABLE}
-        settings = record.settings.model_copy(update=adjusted)
+        moved = {} if record.device == device.type else {"precision": precision}
+        settings = record.settings.model_copy(update=moved | adjusted)
         plan = Plan(manifest, Tokenizer.from_json(vocabulary, manifest.markers), settings, record.data)
         material, size = task.load(plan), manifest.model.num_parameters()
         if with_sample:
@@ -98,7 +99,7 @@ def train(options: Options, started: float, closing_seconds: float = 0.0, with_s
             closing_seconds += size * _SAMPLE_SECONDS_PER_PARAMETER
 
         with (
-            _memory_advice(),
+            memory_advice(_MEMORY_ADVICE),
             report.tensorboard(folder.path, settings.tensorboard and ranks.leads) as on_record,
         ):
             learner = Learner(make_objective(record, plan, material, base, plugin), settings, device, threads, ranks)
@@ -161,6 +162,7 @@ def _with_record(plan: Plan, options: Options, task: Task, brief: Brief) -> Mani
         task=task.name,
         preset=None if options.base else brief.preset,
         lora=options.lora,
+        device=brief.machine.device,
         asked=options.asked(),
         files=[path.name for path, _ in Source.find(options.data).files[:100]],
         fingerprint=task.fingerprint,
@@ -179,18 +181,3 @@ def _sample(options: Options, material: Material, threads: int) -> str:
     if material.question:
         return f"> {material.question}\n{model.chat(material.question, max_tokens=count, seed=0).text.strip()}"
     return model.generate("\n", max_tokens=count, ignore_eos=True, seed=0).text.strip()
-
-
-@contextmanager
-def _memory_advice() -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not isinstance(error, MemoryError) and not any(
-            sign in str(error) for sign in ("out of memory", "can't allocate")
-        ):
-            raise
-        raise UserError(
-            "The device ran out of memory. The last checkpoint is kept: go on with --resume and a lower "
-            "--train.micro_batch_size, or with --train.recompute true."
-        ) from error
