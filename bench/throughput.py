@@ -8,25 +8,34 @@ With --residuals, it times each residual against the standard one instead.
 import argparse
 import time
 from statistics import median
+from timeit import timeit
 
 import numpy as np
 import torch
 
 import lmkiln
+from lmkiln.checkpoint import Checkpoint, Manifest
 from lmkiln.data.batches import Batch
 from lmkiln.hardware import usable_cores
 from lmkiln.nn.devices import fast_precision
+from lmkiln.runtime import Runtime
+from lmkiln.tokenizer import Tokenizer
 from lmkiln.training import machine
 from lmkiln.training.learner import Learner
 from lmkiln.training.objective import Objective
 from lmkiln.training.plan import Brief, choose_settings
 from lmkiln.training.ranks import Ranks
+from lmkiln.weights import Weights
 
 SEQUENCES, LENGTH = 8, 256
 SPECS = {
     "rotary": lmkiln.make_spec("rotary", vocab_size=8192, context=512, layers=4, width=256, heads=8, dropout=0.1),
     "gated": lmkiln.make_spec("gated", "small", vocab_size=16_384, context=512, dropout=0.1),
 }
+
+
+def with_residual(kind):
+    return lmkiln.make_spec("gated", "small", vocab_size=16_384, context=512, dropout=0.1, residual=kind)
 
 
 def random_batch(spec):
@@ -79,6 +88,13 @@ def timing(step):
     return timed
 
 
+def decoding(spec):
+    weights = Weights.of({name: tensor.numpy() for name, tensor in lmkiln.nn.Transformer(spec).state_dict().items()})
+    checkpoint = Checkpoint("random", Manifest(model=spec), Tokenizer.train(["abc"], 300), weights)
+    model = lmkiln.Model(checkpoint, Runtime.choose(spec, "int8", "cpu", None))
+    return lambda: timeit(lambda: model.generate([5], max_tokens=256, ignore_eos=True), number=1)
+
+
 def interleaved(contenders, rounds=3):
     times = {name: [] for name in contenders}
     for _ in range(rounds):
@@ -92,9 +108,12 @@ def main():
     parser.add_argument("--residuals", action="store_true")
     if parser.parse_args().residuals:
         kinds = [kind for kind in lmkiln.Spec.model_fields["residual"].annotation.__args__ if kind != "post_norm"]
-        speeds = interleaved({kind: our_step("gated", SPECS["gated"].replace(residual=kind)) for kind in kinds}, 5)
+        speeds = interleaved({kind: our_step("gated", with_residual(kind)) for kind in kinds}, 5)
+        decoders = {kind: decoding(with_residual(kind)) for kind in kinds}
+        rounds = [{kind: timed() for kind, timed in decoders.items()} for _ in range(15)]
         for kind, speed in speeds.items():
-            print(f"{kind:9} {speed:7,.0f} tokens/s, {speeds['standard'] / speed - 1:+.0%} time a step")
+            longer = median(each[kind] / each["standard"] for each in rounds) - 1
+            print(f"{kind:9} {speeds['standard'] / speed - 1:+.0%} time a training step, {longer:+.0%} a decoded token")
         return
     for name, spec in SPECS.items():
         plain = plain_step(lmkiln.nn.Transformer(spec), random_batch(spec), 0.1 * (name == "rotary"))

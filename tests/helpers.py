@@ -1,9 +1,12 @@
 """Random models for tests."""
 
+import importlib
+import os
 from functools import cache
 from pydoc_data.topics import topics
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import strategies as st
 
@@ -101,3 +104,10 @@ def tiny_model(preset="kiln", precision="f32", backend=None, prefix_cache=True, 
 def english(size):
     """Real prose that ships with Python."""
     return "\n\n".join(dict.fromkeys(topics.values()))[:size]
+
+
+def optional(module):
+    """A module that only an extra installs. CI has them all, and skips nothing."""
+    if os.environ.get("CI"):
+        return importlib.import_module(module)
+    return pytest.importorskip(module, reason="run: make test EXTRAS=dev,harness,llama")

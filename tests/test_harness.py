@@ -1,12 +1,12 @@
 """The adapter against the harness's own transformers back end."""
 
 import pytest
-from helpers import english, tiny_model
-from lm_eval.api.instance import Instance
-from lm_eval.api.registry import get_model
+from helpers import english, optional, tiny_model
 
 import lmkiln
-import lmkiln.harness
+
+optional("lmkiln.harness")
+Instance, get_model = optional("lm_eval.api.instance").Instance, optional("lm_eval.api.registry").get_model
 
 
 @pytest.fixture(scope="module")

@@ -3,6 +3,7 @@
 import logging
 import operator
 import secrets
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
@@ -62,14 +63,18 @@ class Model:
         self.checkpoint, self.runtime = checkpoint, runtime
         self.name, self.spec, self.tokenizer = checkpoint.name, checkpoint.spec, checkpoint.tokenizer
         self._workspace = Workspace(self.spec.output_vocab_size)
-        self._prefix_cache = prefix_cache
+        self._prefix_cache, self._starting = prefix_cache, threading.Lock()
+        self._scheduler: Scheduler | None = None
 
     def __repr__(self) -> str:
         return f"<lmkiln.Model {self.name}: {self.num_parameters():,} parameters, {self.runtime}>"
 
-    @cached_property
+    @property
     def scheduler(self) -> Scheduler:
-        return Scheduler(self.runtime.executor(self.checkpoint), self._prefix_cache)
+        """Made on first use, which packs the weights."""
+        with self._starting:
+            self._scheduler = self._scheduler or Scheduler(self.runtime.executor(self.checkpoint), self._prefix_cache)
+            return self._scheduler
 
     def num_parameters(self, non_embedding: bool = False) -> int:
         return self.spec.num_parameters(non_embedding)
@@ -83,7 +88,7 @@ class Model:
     def generate(self, prompt: Any, **options: Unpack[GenerationOptions]) -> Generation | list[Generation]:
         """Continue a prompt, or a list of prompts as one batch. Each gets the reply that it would get alone."""
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        several = isinstance(prompt, list | tuple) and bool(prompt) and not _is_whole(prompt[0])
+        several = isinstance(prompt, list | tuple) and not (prompt and _is_whole(prompt[0]))
         requests = [self.request(each, **options) for each in (prompt if several else [prompt])]
         streams = [Stream(self.scheduler, request) for request in requests]
         try:

@@ -48,6 +48,12 @@ def digest(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(repr(parts).encode())
 
 
+def source_code(*places: str) -> list[bytes]:
+    """Of these files and folders of the package. In a cached file's name, it makes the file stale when they change."""
+    paths = (Path(__file__).parent / place for place in places)
+    return [file.read_bytes() for path in paths for file in (sorted(path.glob("*.py")) if path.is_dir() else [path])]
+
+
 def checksum(path: Path, leave_out_last: int = 0) -> bytes:
     """Hash a file through a small buffer: mapping it would count all of it as our memory."""
     state = xxhash.xxh3_128()

@@ -1,20 +1,18 @@
 """GGUF files in and out, against stock llama.cpp."""
 
-import os
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import english, random_weights, tiny_checkpoint, tiny_spec
+from helpers import english, optional, random_weights, tiny_checkpoint, tiny_spec
 
 import lmkiln
+from lmkiln.formats import gguf_writer
 from lmkiln.formats.gguf_writer import write_gguf
 from lmkiln.tokenizer import Tokenizer
 
-if os.environ.get("CI"):
-    import llama_cpp
-else:
-    llama_cpp = pytest.importorskip("llama_cpp", reason="compiles llama.cpp: make test EXTRAS=dev,llama")
+llama_cpp = optional("llama_cpp")
 
 TEXTS = [
     "It's 12345  Việt\n\n你好",
@@ -119,3 +117,33 @@ def test_a_damaged_file_gets_a_clear_error(exported, tmp_path):
         except lmkiln.UserError:
             refused += 1
     assert refused > 60
+
+
+def test_a_file_that_llama_cpp_quantised_means_the_same_to_us(exported, tmp_path):
+    exported("llama", width=256, mlp_width=256, layers=2)
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_K_M
+    assert llama_cpp.llama_model_quantize(bytes(tmp_path / "model.gguf"), bytes(tmp_path / "k.gguf"), settings) == 0
+    ours = lmkiln.load(tmp_path / "k.gguf", precision="f32").logits(TOKENS)
+    assert np.linalg.norm(their_logits(tmp_path / "k.gguf") - ours) < 0.06 * np.linalg.norm(ours)
+
+
+def test_a_sentencepiece_vocabulary_gives_llama_cpps_ids(exported, tmp_path, monkeypatch):
+    words = ["▁" + word for word in english(3000).split()]
+    parts = Counter(word[at : at + size] for word in words for size in (2, 3, 4) for at in range(len(word) - size + 1))
+    pieces = [*sorted(set("".join(words))), *(part for part, _ in parts.most_common())][: 520 - 259]
+
+    def add_tokenizer(writer, *_):
+        writer.add_tokenizer_model("llama")
+        writer.add_token_list(["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces])
+        writer.add_token_types([2, 3, 3, *[6] * 256, *[1] * len(pieces)])
+        writer.add_token_scores([-float(token) for token in range(520)])
+        writer.add_bos_token_id(1)
+        writer.add_eos_token_id(2)
+
+    monkeypatch.setattr(gguf_writer, "_add_tokenizer", add_tokenizer)
+    exported("llama")
+    peer, ours = open_in_llama_cpp(tmp_path / "model.gguf"), lmkiln.load(tmp_path / "model.gguf").tokenizer
+    for text in [*TEXTS, english(3000)]:
+        assert ours.encode(text, framed=True) == peer.tokenize(text.encode())
+        assert ours.decode(ours.encode(text)) == text

@@ -4,7 +4,6 @@ import logging
 import struct
 import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import IO
 
 import numpy as np
@@ -51,7 +50,7 @@ class CpuExecutor:
                 self._pack(file, weights)
                 self._attach(file)
             return
-        code = [path.read_bytes() for path in sorted(Path(__file__).parents[1].glob("[cf]*/*.py"))]
+        code = storage.source_code("cpu", "formats", "spec.py")
         name = storage.digest(weights.identity, spec, precision, current_target().weight_offset, code)
         path = storage.cache_folder("weights") / f"{name}.{precision}"
         if not storage.is_cached(path):

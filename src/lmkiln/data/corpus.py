@@ -31,9 +31,7 @@ _VALIDATION_BYTES = (1500, 200_000)
 
 
 def code_identity() -> list[bytes]:
-    """Part of every cached file's name, so that a change in how data is read makes it stale."""
-    here = Path(__file__).parent
-    return [path.read_bytes() for path in [*sorted(here.glob("*.py")), here.parent / "tokenizer.py"]]
+    return storage.source_code("data", "tokenizer.py")
 
 
 def fingerprint(source: Source) -> str:

@@ -39,7 +39,8 @@ def tables(source: Source) -> Iterator[Table]:
 
 def holds_conversations(source: Source, columns: Columns) -> bool:
     """Whether the first table has questions and answers or messages, and the user has not named a text column."""
-    if source.column is not None:
+    mostly_tables = 2 * sum(suffix(path) in TABLE_SUFFIXES for path, _ in source.files) >= len(source.files)
+    if source.column is not None or not (mostly_tables or columns.question or columns.answer):
         return False
     for path, named in source.files:
         if suffix(path) in TABLE_SUFFIXES and (named or suffix(path) != ".json" or len(source.files) == 1):

@@ -61,7 +61,7 @@ class Scheduler:
         self._retire()
         while self.waiting and len(self.running) < self.max_batch:
             request = self.waiting[0]
-            if not request.done:
+            if not request.done and request not in self.running:  # Ctrl-C may have come just after it joined
                 used = sum(other.capacity for other in self.running)
                 if (used and used + request.capacity > self.token_limit) or self._follows(request):
                     return

@@ -38,7 +38,9 @@ def write_huggingface(checkpoint: Checkpoint, out: Path, precision: str) -> None
     # The generic class takes tokenizer.json as it is; a family's own class would put its own rules in.
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
     settings |= {"model_max_length": stock.context, "model_input_names": ["input_ids", "attention_mask"]}
-    settings |= tokenizer.named_markers() | {"pad_token": tokenizer.named_markers().get("eos_token")}
+    settings |= tokenizer.named_markers() | dict.fromkeys(
+        ("pad_token", "unk_token"), tokenizer.named_markers().get("eos_token")
+    )
     files = {
         "config.json": config | ids | {"dtype": np.dtype(_DTYPES[precision]).name},
         "generation_config.json": generation | ids,

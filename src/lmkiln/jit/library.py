@@ -11,7 +11,6 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from pathlib import Path
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -21,7 +20,7 @@ from lmkiln.jit.target import Target, current_target
 
 log = logging.getLogger(__name__)
 
-_PACKAGE = Path(__file__).parents[1]
+
 _KERNEL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 
 
@@ -29,9 +28,7 @@ class Library:
     """The entry points of one module of kernels. Constructing it starts a build if one is needed."""
 
     def __init__(self, module: str, real: str, target: Target) -> None:
-        folder = _PACKAGE.joinpath(*module.split(".")[1:-1])
-        sources = sorted([*_PACKAGE.glob("jit/*.py"), *folder.glob("*.py")])
-        code = [path.read_bytes() for path in sources]
+        code = storage.source_code("jit", "/".join(module.split(".")[1:-1]))
         name = storage.digest(module, real, target, llvm.get_process_triple(), llvmlite.__version__, code)
         self._path = storage.cache_folder("kernels") / f"{name}.o"
         self._target = target

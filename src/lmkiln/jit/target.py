@@ -1,7 +1,9 @@
 """The instruction set that kernels are specialised for."""
 
 import os
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
@@ -44,9 +46,16 @@ class Target(NamedTuple):
 
 @cache
 def _host_features() -> frozenset[str]:
-    features = {name for name, present in llvm.get_host_cpu_features().items() if present}
-    if llvm.get_process_triple().startswith(("arm64-apple", "aarch64-apple")):
-        features |= {"neon", "dotprod"}  # every Apple chip has them, but LLVM may not list them
+    features: set[str] = set()
+    with suppress(RuntimeError):  # on some systems LLVM cannot tell
+        features = {name for name, present in llvm.get_host_cpu_features().items() if present}
+    # LLVM does not list Arm's dot product. Every Apple chip has it, and Linux names it "asimddp".
+    with suppress(OSError):
+        triple = llvm.get_process_triple()
+        if triple.startswith(("arm64", "aarch64")) and (
+            "apple" in triple or "asimddp" in Path("/proc/cpuinfo").read_text()
+        ):
+            features |= {"neon", "dotprod"}
     return frozenset(features)
 
 

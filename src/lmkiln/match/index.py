@@ -1,7 +1,6 @@
 """A sheet's questions, ready to search. What is slow to make is cached, and an edit redoes only what it touched."""
 
 from collections.abc import Sequence
-from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +25,7 @@ def _save(path: Path, arrays: Sequence[np.ndarray]) -> None:
 
 
 def lexical_index(folded_questions: Sequence[str]) -> LexicalIndex:
-    code = Path(__file__).with_name("lexical.py").read_bytes()
+    code = storage.source_code("match/lexical.py")
     path = storage.cache_folder("matching") / f"{storage.digest(folded_questions, code)}.lexical"
     if arrays := _load(path, len(LexicalIndex._fields)):
         return LexicalIndex(*arrays)
@@ -41,7 +40,12 @@ def question_vectors(embedder: Model, questions: Sequence[str], sheet: object) -
     if identity is None:
         return embedder.embed(questions, normalize=True)
     name = storage.digest(
-        sheet, identity, manifest.model, manifest.pooling, embedder.runtime.precision, version("lmkiln")
+        sheet,
+        identity,
+        manifest.model,
+        manifest.pooling,
+        embedder.runtime.precision,
+        storage.source_code("cpu", "engine/embedding.py"),
     )
     path = storage.cache_folder("matching") / f"{name}.vectors"
     keys = np.array([xxhash.xxh3_64_intdigest(question.encode()) for question in questions], np.uint64)

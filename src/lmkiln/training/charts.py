@@ -1,10 +1,17 @@
 """The picture of a run's losses."""
 
+import threading
 from collections.abc import Mapping, Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from lmkiln import storage
+
+
+def start_importing() -> None:
+    """Matplotlib's first import lists the machine's fonts, which takes seconds that a run's end does not have."""
+    threading.Thread(target=import_module, args=("matplotlib.figure",), name="lmkiln-charts").start()
 
 
 def draw_losses(metrics: Sequence[Mapping[str, Any]], path: Path) -> None:

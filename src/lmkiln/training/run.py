@@ -21,7 +21,7 @@ from lmkiln.nn.plugins import load_plugin, with_plugin
 from lmkiln.runtime import Runtime
 from lmkiln.tokenizer import Tokenizer
 from lmkiln.training import machine, report, resuming
-from lmkiln.training.charts import draw_losses
+from lmkiln.training.charts import draw_losses, start_importing
 from lmkiln.training.chat_task import ChatTask
 from lmkiln.training.embed_task import EmbedTask
 from lmkiln.training.folder import PICTURE, RunFolder
@@ -37,7 +37,7 @@ from lmkiln.training.text_task import TextTask
 log = logging.getLogger(__name__)
 
 _READING_SHARE = 0.4  # of a time budget, at most
-_PICTURE_SECONDS = 0.5
+_PICTURE_SECONDS = 0.25
 _MEMORY_ADVICE = "The last checkpoint is kept: go on with --resume and a lower --train.micro_batch_size."
 _SAMPLE_SECONDS_PER_PARAMETER = 1.5e-8
 
@@ -125,6 +125,7 @@ def train(options: Options, started: float, closing_seconds: float = 0.0, with_s
                 on_record=on_record,
             )
             with learner:
+                start_importing()
                 loop.run()
                 result = report.conclude(loop, material)
         if not ranks.leads:
