@@ -46,6 +46,9 @@ class Manifest(BaseModel):
     pooling: Pooling = Pooling()
     training: dict[str, Any] | None = None  # the resolved settings of the run that made it
 
+    def with_training(self, record: BaseModel) -> "Manifest":
+        return self.model_copy(update={"training": record.model_dump(mode="json")})
+
 
 @dataclass(frozen=True)
 class Checkpoint:

@@ -70,9 +70,7 @@ def run(job: Job) -> None:
     if task.fingerprint != record.fingerprint:
         raise UserError("The data changed while the study was running.")
     sampling = get_preset(record.preset or "kiln").sampling
-    manifest = Manifest(
-        model=job.spec, markers=tokenizer.markers, sampling=sampling, training=record.model_dump(mode="json")
-    )
+    manifest = Manifest(model=job.spec, markers=tokenizer.markers, sampling=sampling).with_training(record)
     material = task.load(Plan(manifest, tokenizer, settings, record.data))
     if material.validation is None:
         raise UserError("There is too little text to hold any out and score on. Give more, or a --val file.")
@@ -118,8 +116,7 @@ def run(job: Job) -> None:
             "tokens_per_second": float(np.median(speeds or [0])),
             "peak_memory": torch.cuda.max_memory_allocated(device) if device.type == "cuda" else peak_memory(),
         }
-        finished = record.model_copy(update={"result": result})
-        folder.finish(manifest.model_copy(update={"training": finished.model_dump(mode="json")}))
+        folder.finish(manifest.with_training(record.model_copy(update={"result": result})))
 
 
 if __name__ == "__main__":

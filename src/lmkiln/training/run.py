@@ -24,13 +24,13 @@ from lmkiln.training import machine, report, resuming
 from lmkiln.training.charts import draw_losses, start_importing
 from lmkiln.training.chat_task import ChatTask
 from lmkiln.training.embed_task import EmbedTask
-from lmkiln.training.folder import PICTURE, RunFolder
+from lmkiln.training.folder import PICTURE, RunFolder, RunState
 from lmkiln.training.job import Material, Plan, Record, Start, Task
 from lmkiln.training.learner import Learner
 from lmkiln.training.loop import Loop, monitored
 from lmkiln.training.options import ADJUSTABLE, Options
 from lmkiln.training.plan import Brief
-from lmkiln.training.ranks import joined
+from lmkiln.training.ranks import Ranks, joined
 from lmkiln.training.start import make_objective
 from lmkiln.training.text_task import TextTask
 
@@ -49,104 +49,97 @@ class Outcome(NamedTuple):
 
 def train(options: Options, started: float, closing_seconds: float = 0.0, with_sample: bool = False) -> Outcome | None:
     """The budget runs from `started`, by `time.monotonic`. Only the first of several processes gets an outcome."""
-    folder = RunFolder(options.out)
     with joined(resolve_device(options.device)) as (ranks, device), ExitStack() as held:
+        folder = RunFolder(options.out)
         ranks.from_leader(lambda: held.enter_context(folder.claim(options.resume)))
-        threads = (
-            resolve_threads(options.threads)
-            if options.threads is not None
-            else max(1, resolve_threads(None) // ranks.local_count)
-        )
-        precision = options.train.get("precision") or fast_precision(device)
-        task = open_task(options, started, folder)
-        start_compiling(device, precision)
-        base = open_checkpoint(options.base) if options.base else None
-        plugin = load_plugin(options.plugin)
+        return _Run(options, folder, ranks, device, started).carry_out(closing_seconds, with_sample)
 
-        def decide() -> tuple[Manifest, str, resuming.Saved | None]:
-            if manifest := resuming.saved_manifest(folder, options, task.fingerprint):
-                tokenizer = Tokenizer.from_file(folder.path / checkpoint.TOKENIZER)
-                return manifest, tokenizer.to_json(), folder.load_state() if folder.resumable else None
-            described = machine.describe(device, precision, threads, ranks, timed=options.seconds is not None)
-            brief = Brief(
-                described,
-                options.seconds,
-                options.preset or "kiln",
-                options.model,
-                options.train,
-                options.size,
-            )
-            given = base.tokenizer if base else open_tokenizer(options.tokenizer) if options.tokenizer else None
-            plan = task.plan(brief, Start(base, given, options.lora))
-            if plugin and not base:
-                plan = plan._replace(
-                    manifest=plan.manifest.model_copy(update={"model": with_plugin(plan.manifest.model, plugin)})
-                )
-            return _with_record(plan, options, task, brief), plan.tokenizer.to_json(), None
 
-        manifest, vocabulary, saved = ranks.from_leader(decide)
+class _Run:
+    def __init__(self, options: Options, folder: RunFolder, ranks: Ranks, device: torch.device, started: float) -> None:
+        self.options, self.folder, self.ranks, self.device, self.started = options, folder, ranks, device, started
+        sharing = ranks.local_count if options.threads is None else 1
+        self.threads = max(1, resolve_threads(options.threads) // sharing)
+        self.precision = options.train.get("precision") or fast_precision(device)
+        self.task = _open_task(options, started, folder)
+        if device.type == "cpu" and self.precision != "f16":
+            FusedOps(DTYPES[self.precision])  # starts compiling, if need be, while the data is read
+        self.base = open_checkpoint(options.base) if options.base else None
+        self.plugin = load_plugin(options.plugin)
+
+    def _decide(self) -> tuple[Manifest, str, resuming.Saved | None]:
+        """The saved run's manifest, tokenizer and state, or those of a new plan."""
+        options, folder, base = self.options, self.folder, self.base
+        if manifest := resuming.saved_manifest(folder, options, self.task.fingerprint):
+            tokenizer = Tokenizer.from_file(folder.path / checkpoint.TOKENIZER)
+            return manifest, tokenizer.to_json(), folder.load_state() if folder.resumable else None
+        described = machine.describe(self.device, self.precision, self.threads, self.ranks, options.seconds is not None)
+        brief = Brief(described, options.seconds, options.preset or "kiln", options.model, options.train, options.size)
+        given = base.tokenizer if base else open_tokenizer(options.tokenizer) if options.tokenizer else None
+        plan = self.task.plan(brief, Start(base, given, options.lora))
+        manifest = plan.manifest.with_training(_record(plan, options, self.task, brief))
+        if self.plugin and not base:
+            manifest = manifest.model_copy(update={"model": with_plugin(manifest.model, self.plugin)})
+        return manifest, plan.tokenizer.to_json(), None
+
+    def carry_out(self, closing_seconds: float, with_sample: bool) -> Outcome | None:
+        manifest, vocabulary, saved = self.ranks.from_leader(self._decide)
         record = validated(Record, manifest.training or {}, "training")
         if record.result is not None:
-            log.info(f"The run in {folder.path} is already finished.")
-            return Outcome(record.result) if ranks.leads else None
-        adjusted = {name: value for name, value in options.train.items() if name in ADJUSTABLE}
-        moved = {} if record.device == device.type else {"precision": precision}
+            log.info(f"The run in {self.folder.path} is already finished.")
+            return Outcome(record.result) if self.ranks.leads else None
+        adjusted = {name: value for name, value in self.options.train.items() if name in ADJUSTABLE}
+        moved = {} if record.device == self.device.type else {"precision": self.precision}
         settings = record.settings.model_copy(update=moved | adjusted)
         plan = Plan(manifest, Tokenizer.from_json(vocabulary, manifest.markers), settings, record.data)
-        material, size = task.load(plan), manifest.model.num_parameters()
-        if with_sample:
+        material = self.task.load(plan)
+        if with_sample := with_sample and record.task != "embed":
             sampler_library()  # compiles beside the run, if need be
-            closing_seconds += size * _SAMPLE_SECONDS_PER_PARAMETER
+            closing_seconds += manifest.model.num_parameters() * _SAMPLE_SECONDS_PER_PARAMETER
+        if material.recital is not None and settings.seconds:
+            closing_seconds += settings.seconds * min(0.2, material.recital.tokens.size / record.planned_tokens / 2)
+        with memory_advice(_MEMORY_ADVICE):
+            state, result = self._learn(record, plan, material, saved, closing_seconds + _PICTURE_SECONDS)
+        if not self.ranks.leads:
+            return None
+        draw_losses(state.metrics, self.folder.path / PICTURE)
+        self.folder.finish(manifest.with_training(record.model_copy(update={"result": result})))
+        return Outcome(result, _sample(self.options, material, self.threads) if with_sample else "")
 
-        with (
-            memory_advice(_MEMORY_ADVICE),
-            report.tensorboard(folder.path, settings.tensorboard and ranks.leads) as on_record,
-        ):
-            learner = Learner(make_objective(record, plan, material, base, plugin), settings, device, threads, ranks)
-            report.announce(record, plan, material, learner, threads)
-            state = resuming.restore(learner, saved)
-            if ranks.leads and saved is None:
-                checkpoint.write_description(folder.path, manifest, plan.tokenizer)
-            checks = 8 if record.planned_tokens > size / 20 else 2  # saving a large model takes seconds
-            if material.recital is not None:
-                closing_seconds += (settings.seconds or 0) * min(
-                    0.2, material.recital.tokens.size / record.planned_tokens / 2
-                )
+    def _learn(
+        self, record: Record, plan: Plan, material: Material, saved: resuming.Saved | None, closing_seconds: float
+    ) -> tuple[RunState, dict[str, Any]]:
+        objective, leads = make_objective(record, plan, material, self.base, self.plugin), self.ranks.leads
+        learner = Learner(objective, plan.settings, self.device, self.threads, self.ranks)
+        report.announce(record, plan, material, learner, self.threads)
+        state = resuming.restore(learner, saved)
+        if leads and saved is None:
+            checkpoint.write_description(self.folder.path, plan.manifest, plan.tokenizer)
+        # Saving a large model takes seconds.
+        checks = 8 if record.planned_tokens > plan.manifest.model.num_parameters() / 20 else 2
+        with learner, report.tensorboard(self.folder.path, plan.settings.tensorboard and leads) as on_record:
             loop = Loop(
                 learner,
                 material.batches,
                 monitored(material.validation, record.planned_tokens, checks),
                 state,
-                folder if ranks.leads else None,
-                started - state.seconds,
-                closing_seconds + _PICTURE_SECONDS,
+                self.folder if leads else None,
+                self.started - state.seconds,
+                closing_seconds,
                 checks,
-                tuning=base is not None,
+                tuning=self.base is not None,
                 on_record=on_record,
             )
-            with learner:
-                start_importing()
-                loop.run()
-                result = report.conclude(loop, material)
-        if not ranks.leads:
-            return None
-        draw_losses(state.metrics, folder.path / PICTURE)
-        finished = record.model_copy(update={"result": result})
-        folder.finish(manifest.model_copy(update={"training": finished.model_dump(mode="json")}))
-    return Outcome(result, _sample(options, material, threads) if with_sample and task.name != "embed" else "")
+            start_importing()
+            loop.run()
+            return state, report.conclude(loop, material)
 
 
-def start_compiling(device: torch.device, precision: str) -> None:
-    """The kernels are built, if need be, while the data is read."""
-    if device.type == "cpu" and precision != "f16":
-        FusedOps(DTYPES[precision])
-
-
-def open_task(options: Options, started: float, folder: RunFolder | None = None) -> Task:
+def _open_task(options: Options, started: float, folder: RunFolder) -> Task:
     source = Source.find(options.data, options.column, options.encoding)
     validation = Source.find(options.val, options.column, options.encoding) if options.val else None
     kind = options.task
-    if kind is None and options.resume and folder and (folder.path / checkpoint.MANIFEST).exists():
+    if kind is None and options.resume and (folder.path / checkpoint.MANIFEST).exists():
         kind = (checkpoint.read_manifest(folder.path).training or {}).get("task")
     if kind == "embed":
         return EmbedTask(source, validation, options.columns)
@@ -155,11 +148,11 @@ def open_task(options: Options, started: float, folder: RunFolder | None = None)
     return TextTask(source, validation, started + _READING_SHARE * (options.seconds or float("inf")))
 
 
-def _with_record(plan: Plan, options: Options, task: Task, brief: Brief) -> Manifest:
+def _record(plan: Plan, options: Options, task: Task, brief: Brief) -> Record:
     spec, settings = plan.manifest.model, plan.settings
     length = settings.sequence_length or spec.context
     tokens = brief.fixing(sequence_length=length, batch_size=settings.batch_size).tokens(spec)
-    record = Record(
+    return Record(
         task=task.name,
         preset=None if options.base else brief.preset,
         lora=options.lora,
@@ -171,7 +164,6 @@ def _with_record(plan: Plan, options: Options, task: Task, brief: Brief) -> Mani
         data=plan.data,
         settings=settings,
     )
-    return plan.manifest.model_copy(update={"training": record.model_dump(mode="json")})
 
 
 def _sample(options: Options, material: Material, threads: int) -> str:
