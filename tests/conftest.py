@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,9 @@ settings.load_profile("seeded")
 
 # Compiled kernels are kept between test runs, apart from the user's own cache.
 os.environ["LMKILN_CACHE"] = str(Path(__file__).parents[1] / "build" / "test-cache")
+
+# A shell's background job starts with SIGINT ignored, and the tests of Ctrl-C would wait for ever.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

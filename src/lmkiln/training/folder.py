@@ -76,12 +76,16 @@ class RunFolder:
 
     @contextmanager
     def claim(self, resume: bool) -> Iterator[None]:
+        self._refuse_a_model(resume)  # before the lock file is made, so that a refusal leaves no trace
         with claimed(self.path, checkpoint.MANIFEST):
-            if not resume and (self.resumable or (self.path / checkpoint.WEIGHTS).exists()):
-                raise UserError(
-                    f"{self.path} already holds a model. Go on with it by --resume, name another --out, or delete it."
-                )
+            self._refuse_a_model(resume)
             yield
+
+    def _refuse_a_model(self, resume: bool) -> None:
+        if not resume and (self.resumable or (self.path / checkpoint.WEIGHTS).exists()):
+            raise UserError(
+                f"{self.path} already holds a model. Go on with it by --resume, name another --out, or delete it."
+            )
 
     def save_state(self, state: RunState, tensors: Mapping[str, np.ndarray]) -> None:
         text = np.frombuffer(json.dumps(asdict(state)).encode(), np.uint8)
