@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 
 from lmkiln import checkpoint, storage
-from lmkiln.data.documents import Source
 from lmkiln.errors import UserError, validated
 from lmkiln.formats import open_tokenizer
 from lmkiln.hardware import resolve_threads
@@ -57,8 +56,7 @@ class Study:
         self, options: Options, variants: Sequence[Variant], seeds: int | None, sweep: Sequence[float]
     ) -> None:
         self.folder, self._options = options.out, options
-        self._source = Source.find(options.data, options.column, options.encoding)
-        self._validation = Source.find(options.val, options.column, options.encoding) if options.val else None
+        self._source, self._validation = options.sources()
         self._task, self._device = TextTask(self._source, self._validation), resolve_device(options.device)
         self._threads = resolve_threads(options.threads)
         fresh = not (self.folder / DESIGN).exists()

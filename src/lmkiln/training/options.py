@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lmkiln.data.columns import Columns
+from lmkiln.data.documents import Source
 from lmkiln.data.files import Paths
 from lmkiln.errors import UserError, unknown, validated
 from lmkiln.hardware import check_device
@@ -96,6 +97,11 @@ class Options:
     @property
     def columns(self) -> Columns:
         return Columns(self.question_column, self.answer_column, self.context_column, self.label_column)
+
+    def sources(self) -> tuple[Source, Source | None]:
+        """The files to train on, and those to validate on if any were named."""
+        source = Source.find(self.data, self.column, self.encoding)
+        return source, Source.find(self.val, self.column, self.encoding) if self.val else None
 
     def asked(self) -> dict[str, str]:
         """The choices that make the model what it is, each spelt as a flag and its value."""

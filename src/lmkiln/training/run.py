@@ -61,7 +61,8 @@ class _Run:
         sharing = ranks.local_count if options.threads is None else 1
         self.threads = max(1, resolve_threads(options.threads) // sharing)
         self.precision = options.train.get("precision") or fast_precision(device)
-        self.task = _open_task(options, started, folder)
+        self.source, validation = options.sources()
+        self.task = _open_task(options, self.source, validation, started, folder)
         if device.type == "cpu" and self.precision != "f16":
             FusedOps(DTYPES[self.precision])  # starts compiling, if need be, while the data is read
         self.base = open_checkpoint(options.base) if options.base else None
@@ -77,7 +78,7 @@ class _Run:
         brief = Brief(described, options.seconds, options.preset or "kiln", options.model, options.train, options.size)
         given = base.tokenizer if base else open_tokenizer(options.tokenizer) if options.tokenizer else None
         plan = self.task.plan(brief, Start(base, given, options.lora))
-        manifest = plan.manifest.with_training(_record(plan, options, self.task, brief))
+        manifest = plan.manifest.with_training(_record(plan, options, self.source, self.task, brief))
         if self.plugin and not base:
             manifest = manifest.model_copy(update={"model": with_plugin(manifest.model, self.plugin)})
         return manifest, plan.tokenizer.to_json(), None
@@ -135,9 +136,7 @@ class _Run:
             return state, report.conclude(loop, material)
 
 
-def _open_task(options: Options, started: float, folder: RunFolder) -> Task:
-    source = Source.find(options.data, options.column, options.encoding)
-    validation = Source.find(options.val, options.column, options.encoding) if options.val else None
+def _open_task(options: Options, source: Source, validation: Source | None, started: float, folder: RunFolder) -> Task:
     kind = options.task
     if kind is None and options.resume and (folder.path / checkpoint.MANIFEST).exists():
         kind = (checkpoint.read_manifest(folder.path).training or {}).get("task")
@@ -148,7 +147,7 @@ def _open_task(options: Options, started: float, folder: RunFolder) -> Task:
     return TextTask(source, validation, started + _READING_SHARE * (options.seconds or float("inf")))
 
 
-def _record(plan: Plan, options: Options, task: Task, brief: Brief) -> Record:
+def _record(plan: Plan, options: Options, source: Source, task: Task, brief: Brief) -> Record:
     spec, settings = plan.manifest.model, plan.settings
     length = settings.sequence_length or spec.context
     tokens = brief.fixing(sequence_length=length, batch_size=settings.batch_size).tokens(spec)
@@ -158,7 +157,7 @@ def _record(plan: Plan, options: Options, task: Task, brief: Brief) -> Record:
         lora=options.lora,
         device=brief.machine.device,
         asked=options.asked(),
-        files=[path.name for path, _ in Source.find(options.data).files[:100]],
+        files=[path.name for path, _ in source.files[:100]],
         fingerprint=task.fingerprint,
         planned_tokens=min(tokens, (settings.steps or tokens) * settings.batch_size * length),
         data=plan.data,
