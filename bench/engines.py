@@ -59,11 +59,7 @@ def llama_cpp_engine(files, threads, precision, flash):
             row, length = 0, len(pending[0])
             for sequence, tokens in enumerate(pending):
                 for index, token in enumerate(tokens):
-                    batch.token[row], batch.pos[row], batch.logits[row] = (
-                        token,
-                        position + index,
-                        index == length - 1,
-                    )
+                    batch.token[row], batch.pos[row], batch.logits[row] = (token, position + index, index == length - 1)
                     batch.n_seq_id[row], batch.seq_id[row][0] = 1, sequence
                     row += 1
             batch.n_tokens, position = row, position + length

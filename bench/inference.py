@@ -29,10 +29,7 @@ from lmkiln.weights import Weights
 
 PRETRAINED = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "openai-community/gpt2"}
 SHAPES = {
-    "5m": (
-        "kiln",
-        {"vocab_size": 8192, "context": 1024, "layers": 4, "width": 256, "heads": 4, "tied": True},
-    ),
+    "5m": ("kiln", {"vocab_size": 8192, "context": 1024, "layers": 4, "width": 256, "heads": 4, "tied": True}),
     "qwen3-shaped": (
         "qwen3",
         {"vocab_size": 151_936, "context": 4096, "layers": 28, "width": 1024, "mlp_width": 3072}
@@ -82,10 +79,7 @@ def prepare(name, work):
     for kind, path in files.items():
         if not path.exists():
             lmkiln.export(
-                source,
-                path,
-                format="hf" if kind == "hf" else "gguf",
-                precision=None if kind == "hf" else kind,
+                source, path, format="hf" if kind == "hf" else "gguf", precision=None if kind == "hf" else kind
             )
     return source, files
 

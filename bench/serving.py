@@ -102,18 +102,7 @@ def main():
     with ExitStack() as stack:
         ports = {"lmkiln": stack.enter_context(started(sys.executable, "-m", "lmkiln", "serve", name))}
         if options.llama_server:
-            flags = (
-                "-m",
-                files["int8"],
-                "-np",
-                16,
-                "-c",
-                16 * 512,
-                "-t",
-                usable_cores(),
-                "--host",
-                "127.0.0.1",
-            )
+            flags = ("-m", files["int8"], "-np", 16, "-c", 16 * 512, "-t", usable_cores(), "--host", "127.0.0.1")
             ports["llama-server"] = stack.enter_context(started(options.llama_server, *flags))
         pairs = [
             (

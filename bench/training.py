@@ -54,17 +54,7 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        warm_up = [
-            sys.executable,
-            "-m",
-            "lmkiln",
-            "train",
-            __file__,
-            "--out",
-            folder / "model",
-            "--steps",
-            "2",
-        ]
+        warm_up = [sys.executable, "-m", "lmkiln", "train", __file__, "--out", folder / "model", "--steps", "2"]
         subprocess.run(
             warm_up, env=os.environ | {"LMKILN_CACHE": str(folder / "cache")}, capture_output=True, check=True
         )

@@ -82,8 +82,7 @@ def test_a_long_chat_drops_its_oldest_turns_keeps_its_system_prompt_and_reuses_i
 
 
 @pytest.mark.parametrize(
-    ("messages", "message"),
-    [([], "1 to"), ([{"role": "boss", "content": "a"}], "role"), ([{"role": "user"}], "text")],
+    ("messages", "message"), [([], "1 to"), ([{"role": "boss", "content": "a"}], "role"), ([{"role": "user"}], "text")]
 )
 def test_bad_messages_are_refused(messages, message):
     with pytest.raises(UserError, match=message):

@@ -122,13 +122,7 @@ def load_faq(
         model = None
     else:
         model = embedder if isinstance(embedder, Model) else load(embedder or DEFAULT_EMBEDDER, threads=threads)
-    return Faq(
-        data,
-        model,
-        Columns(question_column, answer_column, context_column, label_column),
-        encoding,
-        threshold,
-    )
+    return Faq(data, model, Columns(question_column, answer_column, context_column, label_column), encoding, threshold)
 
 
 def load_speaker(

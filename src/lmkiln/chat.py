@@ -156,8 +156,7 @@ class ChatFormat:
                 )
             answer = answered[len(asking) :]
             end = next(
-                (found for found in self._marker.finditer(answer) if self.tokenizer.special[found[0]] in ends),
-                None,
+                (found for found in self._marker.finditer(answer) if self.tokenizer.special[found[0]] in ends), None
             )
             answer = answer[: end.end()] if end else answer + self._names["eos_token"]
             if not lessons or not asking.startswith(written):

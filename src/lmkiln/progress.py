@@ -59,12 +59,7 @@ def progress_bar(title: str) -> Iterator[Update]:
             from rich.console import Console
             from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-            columns = (
-                title,
-                BarColumn(24),
-                TaskProgressColumn(),
-                TextColumn("{task.description}", markup=False),
-            )
+            columns = (title, BarColumn(24), TaskProgressColumn(), TextColumn("{task.description}", markup=False))
             bar = Progress(*columns, console=Console(stderr=True), auto_refresh=False, transient=True)
             bar.start()
             bar.add_task(words, total=1)

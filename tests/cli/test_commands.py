@@ -27,8 +27,7 @@ def bot(tmp_path_factory):
 def test_train_eval_generate_and_export(cli, tmp_path):
     text, model = written(tmp_path / "a.txt", english(20_000)), tmp_path / "model"
     config = written(
-        tmp_path / "run.toml",
-        'steps = 5\npreset = "llama"\n[model]\nlayers = 1\nwidth = 96\n[train]\nlr = 0.01\n',
+        tmp_path / "run.toml", 'steps = 5\npreset = "llama"\n[model]\nlayers = 1\nwidth = 96\n[train]\nlr = 0.01\n'
     )
     status, sample, notices = cli(
         "train", text, "--out", model, "--config", config, "--model.layers", 2, "--model.kv-heads", 1

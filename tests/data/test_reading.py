@@ -119,17 +119,8 @@ def test_a_column_can_be_named(tmp_path):
 
 
 def test_folders_and_globs_skip_what_is_not_text_and_count_it(tmp_path, caplog):
-    files = {
-        "b.md": "# B",
-        "sub/a.py": "x = 1",
-        ".git/config": "secret",
-        ".env": "secret",
-        "model/lmkiln.json": "{}",
-    }
-    files |= {
-        "logo.png": b"\x89PNG\r\n\x1a\n" + bytes(range(256)),
-        "package.json": '{"name": "one", "main": "two"}',
-    }
+    files = {"b.md": "# B", "sub/a.py": "x = 1", ".git/config": "secret", ".env": "secret", "model/lmkiln.json": "{}"}
+    files |= {"logo.png": b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "package.json": '{"name": "one", "main": "two"}'}
     for name, content in files.items():
         written(tmp_path / name, content)
     assert documents(tmp_path, tmp_path / "b.md") == ["# B", "x = 1"]

@@ -37,10 +37,7 @@ FILES = {
     "input.json": json.dumps(records("input", "output")),
     "messages.parquet": as_parquet([{"messages": row} for row in turns("role", "content", ("user", "assistant"))]),
     "messages.csv": delimited(
-        [
-            ["id", "messages"],
-            *([1, json.dumps(row)] for row in turns("role", "content", ("user", "assistant"))),
-        ]
+        [["id", "messages"], *([1, json.dumps(row)] for row in turns("role", "content", ("user", "assistant")))]
     ),
     "sharegpt.json": json.dumps([{"conversations": row} for row in turns("from", "value", ("human", "gpt"))]),
 }

@@ -61,12 +61,7 @@ def test_wide_ids_are_stored_unchanged(tmp_path):
     )
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     text = corpus_of(tmp_path / "a.txt", "a b c")
-    assert tokens.training_tokens(text, np.ones(1, bool), Tokenizer(backend)).tolist() == [
-        65535,
-        65536,
-        119546,
-        1,
-    ]
+    assert tokens.training_tokens(text, np.ones(1, bool), Tokenizer(backend)).tolist() == [65535, 65536, 119546, 1]
 
 
 @pytest.mark.parametrize("form", ["documents", "paragraphs", "twice over"])
@@ -80,10 +75,7 @@ def test_duplicates_are_never_on_both_sides(form, tmp_path):
     else:
         text = corpus_of(tmp_path / "a.txt", "\n\n".join(rows))
     held_out = text.held_out()
-    validation, training = (
-        b"".join(tokens.unseen_text(text, held_out, ~held_out)),
-        b"".join(text.read(~held_out)),
-    )
+    validation, training = (b"".join(tokens.unseen_text(text, held_out, ~held_out)), b"".join(text.read(~held_out)))
     validated = [each.encode() for each in texts if each.encode() in validation]
     assert len(validated) > 10
     assert not any(each in training for each in validated)

@@ -121,18 +121,14 @@ def test_a_stop_string_cuts_the_text():
 
 
 @pytest.mark.parametrize(
-    ("pieces", "shown", "held"),
-    [(["aE", "N", "Db"], "a", ""), (["aE", "N"], "a", "EN"), (["E", "NEx"], "ENEx", "")],
+    ("pieces", "shown", "held"), [(["aE", "N", "Db"], "a", ""), (["aE", "N"], "a", "EN"), (["E", "NEx"], "ENEx", "")]
 )
 def test_the_start_of_a_stop_string_is_held_back(pieces, shown, held):
     stops = StopFilter("END")
     assert ("".join(map(stops.add, pieces)), stops.held) == (shown, held)
 
 
-@given(
-    st.lists(st.text("ab", max_size=3)),
-    st.lists(st.text("ab", min_size=1, max_size=4), min_size=1, max_size=3),
-)
+@given(st.lists(st.text("ab", max_size=3)), st.lists(st.text("ab", min_size=1, max_size=4), min_size=1, max_size=3))
 def test_stopping_does_not_depend_on_how_the_text_arrives(pieces, strings):
     whole, parts = StopFilter(strings), StopFilter(strings)
     expected = whole.add("".join(pieces))

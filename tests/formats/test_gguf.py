@@ -14,11 +14,7 @@ from lmkiln.tokenizer import Tokenizer
 
 llama_cpp = optional("llama_cpp")
 
-TEXTS = [
-    "It's 12345  Việt\n\n你好",
-    " हिन्दी ภาษาไทย 🐕\t\r\n  x",
-    "I'LL go...\n\n  def f(x):\n    return x_1  ",
-]
+TEXTS = ["It's 12345  Việt\n\n你好", " हिन्दी ภาษาไทย 🐕\t\r\n  x", "I'LL go...\n\n  def f(x):\n    return x_1  "]
 TOKENS = np.random.default_rng(0).integers(512, size=64).tolist()
 
 

@@ -22,10 +22,7 @@ def rotary(kind, **settings):
 SHORT = {"original_max_position_embeddings": 16}
 CONFIGS = {
     "gpt2": ("gpt2", SHAPE | {"n_positions": 64}),
-    "gpt2 untied": (
-        "gpt2",
-        SHAPE | {"n_inner": 50, "tie_word_embeddings": False, "activation_function": "gelu"},
-    ),
+    "gpt2 untied": ("gpt2", SHAPE | {"n_inner": 50, "tie_word_embeddings": False, "activation_function": "gelu"}),
     "llama": ("llama", DECODER | {"tie_word_embeddings": True}),
     "llama biased": ("llama", DECODER | {"attention_bias": True, "mlp_bias": True, "head_dim": 20}),
     "llama 3": ("llama", DECODER | rotary("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **SHORT)),

@@ -71,8 +71,7 @@ def test_bark_merged_prompt_cache_and_positions(imported, case):
     with model.scheduler.exclusive() as executor:
         executor.run([Chunk(merged[0].numpy(), own := executor.new_cache(270))])
         assert_close(
-            executor.run([Chunk(recorded["new_tokens"][0].tolist(), own, 3)]),
-            recorded["merged_logits"][0, 1:],
+            executor.run([Chunk(recorded["new_tokens"][0].tolist(), own, 3)]), recorded["merged_logits"][0, 1:]
         )
 
 
@@ -97,12 +96,7 @@ class Trap:
 @pytest.mark.parametrize(
     ("case", "edit", "settings", "message"),
     [
-        (
-            "rotary",
-            without("transformer.h.1.mlp.w3.weight"),
-            None,
-            r"lacks the tensor transformer\.h\.1\.mlp\.w3",
-        ),
+        ("rotary", without("transformer.h.1.mlp.w3.weight"), None, r"lacks the tensor transformer\.h\.1\.mlp\.w3"),
         ("rotary", lambda state: state | {"extra.weight": torch.ones(1)}, None, r"extra\.weight"),
         ("rotary", dict, {}, r"--model\.heads"),
         ("rotary", dict, {"heads": 4}, "has shape"),

@@ -83,11 +83,7 @@ def test_diacritics_come_back_as_the_sheet_spells_neighbouring_words():
 def test_spelling_alone_tells_a_near_question_from_an_unrelated_one():
     faq = lmkiln.load_faq(EXAMPLE, embedder="none")
     near, far = faq.match(["how much does one class cost", "Who invented the telephone?"])
-    assert (near.matched, near.matches[0].question, far.matched) == (
-        True,
-        "How much does a class cost?",
-        False,
-    )
+    assert (near.matched, near.matches[0].question, far.matched) == (True, "How much does a class cost?", False)
 
 
 @pytest.mark.hub

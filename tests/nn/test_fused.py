@@ -45,11 +45,7 @@ def test_any_architecture_gets_the_plain_loss_and_gradients(spec, time, packed):
 @pytest.mark.parametrize("preset", ["kiln", "rotary", "gated", "gpt2"])
 def test_bfloat16_stays_near_float32(preset):
     spec = tiny_spec(preset)
-    model, tokens, targets = (
-        random_model(spec),
-        random_tokens(spec, 9, 32),
-        random_tokens(spec, 9, 32, seed=1),
-    )
+    model, tokens, targets = (random_model(spec), random_tokens(spec, 9, 32), random_tokens(spec, 9, 32, seed=1))
     expected = loss_and_gradients(model, ops.PLAIN, tokens, targets)
     actual = loss_and_gradients(model, FusedOps(torch.bfloat16), tokens, targets, dtype=torch.bfloat16)
     assert actual[0] == pytest.approx(expected[0], rel=2e-3)
@@ -82,11 +78,7 @@ def test_attention_dropout_has_the_gradient_of_its_own_forward_pass():
         return FusedOps(torch.float32).attend(qkv, None, spec, dropout, 0, context)
 
     torch.manual_seed(0)
-    qkv, direction, weights = (
-        torch.randn(2, 40, 96).requires_grad_(),
-        torch.randn(2, 40, 96),
-        torch.randn(2, 40, 32),
-    )
+    qkv, direction, weights = (torch.randn(2, 40, 96).requires_grad_(), torch.randn(2, 40, 96), torch.randn(2, 40, 32))
     (attend(qkv) * weights).sum().backward()
     difference = (attend(qkv + 0.01 * direction) - attend(qkv - 0.01 * direction)) / 0.02
     assert (qkv.grad * direction).sum().item() == pytest.approx((difference * weights).sum().item(), rel=5e-3)

@@ -37,11 +37,7 @@ def test_packed_texts_never_see_each_other(spec, sizes):
 def test_the_chunked_loss_is_cross_entropy(smoothing, monkeypatch):
     monkeypatch.setattr(loss, "_CPU_CHUNK_LOGITS", 1)
     spec = tiny_spec(tied=True)
-    model, tokens, targets = (
-        random_model(spec),
-        random_tokens(spec, 40, 32),
-        random_tokens(spec, 40, 32, seed=1),
-    )
+    model, tokens, targets = (random_model(spec), random_tokens(spec, 40, 32), random_tokens(spec, 40, 32, seed=1))
     targets[::2, 3:] = -1
     logits = model(tokens).flatten(0, 1)
     expected = torch.nn.functional.cross_entropy(logits, targets.flatten(), ignore_index=-1, label_smoothing=smoothing)

@@ -35,10 +35,7 @@ def model(babbler):
 def sent(server, path, body=None, **headers):
     connection = http.client.HTTPConnection(server.address.removeprefix("http://"))
     connection.request(
-        "GET" if body is None else "POST",
-        path,
-        body if isinstance(body, bytes | None) else json.dumps(body),
-        headers,
+        "GET" if body is None else "POST", path, body if isinstance(body, bytes | None) else json.dumps(body), headers
     )
     return connection
 
@@ -50,10 +47,7 @@ def answer(server, path, body=None, **headers):
 
 def test_completions_are_the_python_apis_whole_and_streamed(client, model):
     assert [each.id for each in client.models.list()] == [client.models.retrieve("babbler").id] == ["babbler"]
-    prompts, options = (
-        ["The fox", "The dog"],
-        {"max_tokens": 30, "temperature": 1.2, "top_p": 0.9, "stop": ["e"]},
-    )
+    prompts, options = (["The fox", "The dog"], {"max_tokens": 30, "temperature": 1.2, "top_p": 0.9, "stop": ["e"]})
     expected = [model.generate(prompt, seed=seed, **options) for prompt in prompts for seed in (7, 8)]
     whole = client.completions.create(model="any", prompt=prompts, n=2, seed=7, **options)
     assert [(each.text, each.finish_reason) for each in whole.choices] == [
@@ -62,20 +56,11 @@ def test_completions_are_the_python_apis_whole_and_streamed(client, model):
     assert whole.usage.completion_tokens == sum(len(each.tokens) for each in expected)
     assert whole.usage.prompt_tokens == sum(len(model.tokenizer.encode(prompt)) for prompt in prompts)
     *chunks, last = client.completions.create(
-        model="any",
-        prompt=prompts,
-        n=2,
-        seed=7,
-        stream=True,
-        stream_options={"include_usage": True},
-        **options,
+        model="any", prompt=prompts, n=2, seed=7, stream=True, stream_options={"include_usage": True}, **options
     )
     for index, reply in enumerate(expected):
         parts = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == index]
-        assert ("".join(part.text for part in parts), parts[-1].finish_reason) == (
-            reply.text,
-            reply.finish_reason,
-        )
+        assert ("".join(part.text for part in parts), parts[-1].finish_reason) == (reply.text, reply.finish_reason)
     assert (last.choices, last.usage) == ([], whole.usage)
 
 
@@ -143,12 +128,7 @@ def test_matching_attention_and_health(server, model):
         ("completions", b" " * (5 << 20), 413, "4 MiB"),
         ("chat/completions", {"messages": []}, 400, "messages"),
         ("chat/completions", {"messages": HELLO, "tools": [{"type": "function"}]}, 400, "tools"),
-        (
-            "chat/completions",
-            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
-            400,
-            "image_url",
-        ),
+        ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "image_url"),
         ("embeddings", {"input": ["a"] * 2049}, 400, "2048"),
         ("embeddings", {"input": "a", "dimensions": 3}, 400, "dimensions"),
         ("attention", {"text": "9" * 600}, 400, "512"),

@@ -63,12 +63,7 @@ def before_step(monkeypatch, number, act):
 def test_every_preset_learns_a_pattern_and_the_cpu_engine_continues_it(preset, tmp_path):
     (tmp_path / "text.txt").write_text("one two three four five six seven. " * 300)
     model = run(
-        tmp_path / "text.txt",
-        tmp_path / "model",
-        preset=preset,
-        steps=60,
-        model={"layers": 3},
-        train={"noise": 0},
+        tmp_path / "text.txt", tmp_path / "model", preset=preset, steps=60, model={"layers": 3}, train={"noise": 0}
     )
     assert model.generate(" two three", temperature=0, repetition_penalty=1, stop=".").text == " four five six seven"
     assert {path.name for path in (tmp_path / "model").glob("[!.]*")} == {

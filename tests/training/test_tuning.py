@@ -15,12 +15,7 @@ from lmkiln.nn.lora import add_adapters, merged_weights
 from lmkiln.training.learner import Learner
 
 SHAPE = {"layers": 2, "width": 64, "heads": 2}
-PAIRS = {
-    "Bệnh viện ở đâu?": "Ở phố Huế.",
-    "What is the code?": "007",
-    "Tem café?": "Sim, há.",
-    "Say yes.": "yes",
-}
+PAIRS = {"Bệnh viện ở đâu?": "Ở phố Huế.", "What is the code?": "007", "Tem café?": "Sim, há.", "Say yes.": "yes"}
 
 
 @pytest.fixture
@@ -90,10 +85,7 @@ def test_a_large_sheet_holds_rows_out_and_resumes_to_the_same_weights(base, tmp_
         patch.setattr(
             Learner,
             "find_gradients",
-            lambda self, batch, step: (
-                step == 16 and signal.raise_signal(signal.SIGINT),
-                find(self, batch, step),
-            )[1],
+            lambda self, batch, step: (step == 16 and signal.raise_signal(signal.SIGINT), find(self, batch, step))[1],
         )
         lmkiln.train(data, tmp_path / "halves", **options)
     halves = lmkiln.train(data, tmp_path / "halves", resume=True, **options)
@@ -106,10 +98,7 @@ def test_rows_that_do_not_fit_are_counted_and_never_give_a_false_loss(tmp_path, 
     digits, shape = "1234567890" * 4, SHAPE | {"context": 32}
     with pytest.raises(lmkiln.UserError, match="No row has an answer that starts within 32 tokens"):
         lmkiln.train(
-            written(tmp_path / "a.csv", f"question,answer\n{digits},12\n"),
-            tmp_path / "none",
-            steps=3,
-            model=shape,
+            written(tmp_path / "a.csv", f"question,answer\n{digits},12\n"), tmp_path / "none", steps=3, model=shape
         )
     data = written(tmp_path / "b.csv", f"question,answer\n{digits},12\n1,{digits}\n2,3\n")
     model = lmkiln.train(data, tmp_path / "model", steps=3, model=shape)

@@ -20,8 +20,7 @@ Json = Annotated[bool, Parameter(name="--json", help="Print the result as JSON, 
 Column = Annotated[str | None, Parameter(help="The column of a table that holds the text. By default it is found.")]
 Encoding = Annotated[str | None, Parameter(help="The files' encoding, such as cp1252. By default it is detected.")]
 ModelSettings = Annotated[
-    dict[str, str] | None,
-    Parameter(name="--model", help="An architecture setting, such as `--model.layers 6`."),
+    dict[str, str] | None, Parameter(name="--model", help="An architecture setting, such as `--model.layers 6`.")
 ]
 TrainSettings = Annotated[
     dict[str, str] | None, Parameter(name="--train", help="A training setting, such as `--train.lr 0.01`.")
@@ -30,8 +29,7 @@ Text = Annotated[str, Parameter(allow_leading_hyphen=True)]
 Threshold = Annotated[float | None, Parameter(help="The score from which a match is good enough.")]
 Plugin = Annotated[Path | None, Parameter(help="A Python file of your own modules for the model. It is run.")]
 Embedder = Annotated[
-    str | None,
-    Parameter(help="A model for matching: the multilingual MiniLM by default, or none for no download."),
+    str | None, Parameter(help="A model for matching: the multilingual MiniLM by default, or none for no download.")
 ]
 
 _CONTROLS = dict.fromkeys(code for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t")

@@ -66,9 +66,6 @@ def serve(
 
     def announce(address: str) -> None:
         print(address, flush=True)
-        print(
-            f"Open {address} in a browser, or give {address}/v1 to an OpenAI client. Ctrl-C stops.",
-            file=sys.stderr,
-        )
+        print(f"Open {address} in a browser, or give {address}/v1 to an OpenAI client. Ctrl-C stops.", file=sys.stderr)
 
     app.serve(open_service, host, port, api_key, allow_host or [], announce)

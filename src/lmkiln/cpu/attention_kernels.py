@@ -5,17 +5,7 @@ in depth are paired: such products run at twice the speed of float32, and are as
 The functions for the two kinds of cache are told apart by the pointer `cached`, which is to int32 for pairs.
 """
 
-from lmkiln.cpu.instructions import (
-    BLOCK,
-    CACHE,
-    END,
-    FIRST,
-    POSITION,
-    QUERY_TILE,
-    ROW_FIELDS,
-    SHORT_TEXT,
-    Attention,
-)
+from lmkiln.cpu.instructions import BLOCK, CACHE, END, FIRST, POSITION, QUERY_TILE, ROW_FIELDS, SHORT_TEXT, Attention
 from lmkiln.jit.abi import F32, LANES, Real
 from lmkiln.jit.maths import LOWEST, clear, copy, dot, exp, nearest, prepare_head, share
 from lmkiln.jit.matmul import matmul
@@ -148,11 +138,7 @@ def _attend(op: Attention, row: int, rows: int, kv_head: int, queries: F32, cach
     for block in blocks:
         low, high = max(first, block * BLOCK), min(first + padded, (block + 1) * BLOCK)
         keys, _, scales = _block(op, row, kv_head, block, cached)
-        out, left, shape = (
-            (scores + (low - first), stride),
-            (queries, size, 1),
-            (count, high - low, size >> halving),
-        )
+        out, left, shape = ((scores + (low - first), stride), (queries, size, 1), (count, high - low, size >> halving))
         matmul(out, left, (keys + low % BLOCK, BLOCK), shape, False, next_block if high < end else next_half)
         if halving:
             copy(key_scales + (low - first), scales + low % BLOCK, high - low)
@@ -169,10 +155,7 @@ def _attend(op: Attention, row: int, rows: int, kv_head: int, queries: F32, cach
     for block in blocks:
         low, high = max(first, block * BLOCK), min(end, (block + 1) * BLOCK)
         values = _block(op, row, kv_head, block, cached)[1] + (low % BLOCK >> halving) * size
-        left, shape = (
-            (scores + (low - first >> halving), stride, 1),
-            (count, size, high - low + halving >> halving),
-        )
+        left, shape = ((scores + (low - first >> halving), stride, 1), (count, size, high - low + halving >> halving))
         matmul((mixed, size), left, (values, size), shape, low > first, next_block if high < end else next_half)
     for token in range(rows):
         out = op.out + ((row + token) * op.out_stride + kv_head * group * size)
@@ -196,12 +179,7 @@ def _attend_short(op: Attention, row: int, count: int, keys: F32) -> None:
             rows = min(LANES, count - start)
             for token in range(rows):
                 _prepare(
-                    op,
-                    queries + token * size,
-                    row + start + token,
-                    head,
-                    op.q_gain,
-                    inverse_root(op.true_head_size),
+                    op, queries + token * size, row + start + token, head, op.q_gain, inverse_root(op.true_head_size)
                 )
             clear(queries + rows * size, (LANES - rows) * size)
             for column in range(0, size, LANES):
@@ -216,14 +194,7 @@ def _attend_short(op: Attention, row: int, count: int, keys: F32) -> None:
             for at in range(0, count * LANES, LANES):
                 store(scores, at, load(scores, at) * (1.0 / sums))
             out = op.out + ((row + start) * op.out_stride + head * size)
-            matmul(
-                (out, op.out_stride),
-                (scores, 1, LANES),
-                (values, op.qkv_stride),
-                (rows, size, count),
-                False,
-                None,
-            )
+            matmul((out, op.out_stride), (scores, 1, LANES), (values, op.qkv_stride), (rows, size, count), False, None)
 
 
 @kernel

@@ -118,10 +118,7 @@ def linear(op: Linear, part: int, parts: int, thread: int, real: Real) -> None:
     row_part, column_part = divmod(part, column_parts)
     start = all_rows * row_part // row_parts
     rows = all_rows * (row_part + 1) // row_parts - start
-    first_panel, end_panel = (
-        op.panels * column_part // column_parts,
-        op.panels * (column_part + 1) // column_parts,
-    )
+    first_panel, end_panel = (op.panels * column_part // column_parts, op.panels * (column_part + 1) // column_parts)
     if rows == 0 or first_panel == end_panel:
         return
 
@@ -149,18 +146,10 @@ def linear(op: Linear, part: int, parts: int, thread: int, real: Real) -> None:
             if op.bits == FLOAT_BITS:
                 left = (inputs + row * (op.stride + LANES), op.stride + LANES, 1)
                 matmul(
-                    (tile, PANEL),
-                    left,
-                    (view(weights, real), PANEL),
-                    (height, PANEL, op.stride),
-                    False,
-                    distance + 0,
+                    (tile, PANEL), left, (view(weights, real), PANEL), (height, PANEL, op.stride), False, distance + 0
                 )
             else:
-                quantised, ahead = (
-                    view(inputs, "i8") + row * input_bytes,
-                    weights + (distance + number * portion),
-                )
+                quantised, ahead = (view(inputs, "i8") + row * input_bytes, weights + (distance + number * portion))
                 quantised_tile(height, op.bits, (tile, weights, quantised, input_bytes, groups, ahead, step))
             _finish(op, tile, start + row, height, panel)
             row += height

@@ -74,11 +74,7 @@ class Packing:
                 rows, columns = _padded(matrices[module][0], PANEL), _padded(matrices[module][1], GROUP)
                 self._add(name, name, rows, *((columns, self._bits(name)) if len(shape) == 2 else ()))
             elif len(shape) == 1:
-                self._add(
-                    name,
-                    name,
-                    head_places(spec) if module in ("q_norm", "k_norm") else _padded(shape[0], GROUP),
-                )
+                self._add(name, name, head_places(spec) if module in ("q_norm", "k_norm") else _padded(shape[0], GROUP))
         outputs = _padded(spec.output_vocab_size, PANEL)
         if not spec.causal:  # an encoder predicts nothing, and its head would be most of the file
             outputs = np.full(PANEL, -1)

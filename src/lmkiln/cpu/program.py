@@ -155,15 +155,7 @@ class Program:
 
     def _norm_fields(self, name: str | None, x: Source) -> tuple[Any, ...]:
         gain, shift = self._weights.get(f"{name}.weight"), self._weights.get(f"{name}.bias", self._zeros)
-        return (
-            *x,
-            x.rows.shape[1],
-            self.spec.width,
-            gain,
-            shift,
-            self.spec.norm == "layer",
-            self.spec.norm_eps,
-        )
+        return (*x, x.rows.shape[1], self.spec.width, gain, shift, self.spec.norm == "layer", self.spec.norm_eps)
 
     def _norm(self, name: str | None, x: Source, out: Buffer) -> None:
         self._emit(isa.Norm, *self._norm_fields(name, x), out)

@@ -26,9 +26,7 @@ class Batch(NamedTuple):
 
     def rows(self, chosen: slice) -> "Batch":
         return Batch(
-            self.tokens[chosen],
-            self.targets[chosen],
-            None if self.segments is None else self.segments[chosen],
+            self.tokens[chosen], self.targets[chosen], None if self.segments is None else self.segments[chosen]
         )
 
 

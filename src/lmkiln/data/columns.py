@@ -9,32 +9,12 @@ from lmkiln.errors import UserError
 # In the form that `folded` gives.
 _NAMES = {
     "question": (
-        *(
-            "question",
-            "questions",
-            "q",
-            "prompt",
-            "instruction",
-            "query",
-            "pergunta",
-            "perguntas",
-            "pregunta",
-        ),
+        *("question", "questions", "q", "prompt", "instruction", "query", "pergunta", "perguntas", "pregunta"),
         *("cau hoi", "frage", "domanda", "pertanyaan", "вопрос", "问题", "問題", "質問", "질문"),
     ),
     "answer": (
         *("answer", "answers", "a", "completion", "response", "output", "reply", "resposta", "respostas"),
-        *(
-            "respuesta",
-            "cau tra loi",
-            "tra loi",
-            "dap an",
-            "antwort",
-            "reponse",
-            "risposta",
-            "jawaban",
-            "ответ",
-        ),
+        *("respuesta", "cau tra loi", "tra loi", "dap an", "antwort", "reponse", "risposta", "jawaban", "ответ"),
         *("答案", "回答", "답변"),
     ),
     "context": ("context", "input", "contexto", "ngu canh"),

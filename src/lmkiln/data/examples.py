@@ -26,10 +26,7 @@ def _arrange(lengths: Sequence[int], length: int) -> list[list[int]]:
     rows: list[list[int]] = []
     room: list[int] = []
     for index, needed in enumerate(lengths):
-        row = next(
-            (row for row in range(max(0, len(rows) - _OPEN_ROWS), len(rows)) if room[row] >= needed),
-            len(rows),
-        )
+        row = next((row for row in range(max(0, len(rows) - _OPEN_ROWS), len(rows)) if room[row] >= needed), len(rows))
         if row == len(rows):
             rows.append([])
             room.append(length)
@@ -45,11 +42,7 @@ def _fill(rows: Sequence[Sequence[Example]], length: int) -> Batch:
         at = 0
         for example in examples:
             end = at + len(example.tokens)
-            tokens[row, at:end], targets[row, at:end], starts[row, at + 1 : end] = (
-                example.tokens,
-                example.targets,
-                0,
-            )
+            tokens[row, at:end], targets[row, at:end], starts[row, at + 1 : end] = (example.tokens, example.targets, 0)
             starts[row, at + example.split], at = 1, end
     return Batch(tokens, targets, starts.cumsum(axis=1))
 

@@ -16,13 +16,7 @@ from lmkiln.errors import UserError
 log = logging.getLogger(__name__)
 
 MOST_ROWS = 2_000_000
-_SPEAKERS = {
-    "human": "user",
-    "gpt": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
-    "developer": "system",
-}
+_SPEAKERS = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "developer": "system"}
 _ENTAILMENT = {"entailment": 1.0, "neutral": 0.5, "contradiction": 0.0}
 
 
@@ -90,11 +84,7 @@ def read_conversations(source: Source, columns: Columns) -> list[list[Message]]:
             meaning += f", context in {context!r}" * bool(context) + f", system prompts in {system!r}" * bool(system)
             for row, (question, answer) in _filled(table, pair, meaning, found):
                 background, rules = (table.text(row, column).strip() if column else "" for column in (context, system))
-                turns = [
-                    ("system", rules),
-                    ("user", f"{question}\n\n{background}".strip()),
-                    ("assistant", answer),
-                ]
+                turns = [("system", rules), ("user", f"{question}\n\n{background}".strip()), ("assistant", answer)]
                 found.append([Message(role=role, content=text) for role, text in turns if text])
         elif column := columns.find(table, "messages"):
             for row, _ in _filled(table, (), f"conversations in {column!r}", found):
@@ -110,10 +100,7 @@ def _messages(cell: Any, place: str) -> list[Message]:
     try:
         turns = []
         for turn in json.loads(cell) if isinstance(cell, str) else cell:
-            role, content = (
-                str(turn.get("role") or turn.get("from")).lower(),
-                turn.get("content", turn.get("value")),
-            )
+            role, content = (str(turn.get("role") or turn.get("from")).lower(), turn.get("content", turn.get("value")))
             text = "".join(part["text"] for part in content) if isinstance(content, list) else content
             turns.append({"role": _SPEAKERS.get(role, role), "content": text})
         return checked_messages(turns)
@@ -142,10 +129,7 @@ def read_answered(source: Source, columns: Columns) -> Answered:
                 columns.find(table, "question") or columns.find(table, "text"),
                 columns.find(table, "label"),
             )
-            pair, labels = (
-                (question, label) if question and label else None,
-                labels or bool(question and label),
-            )
+            pair, labels = ((question, label) if question and label else None, labels or bool(question and label))
         if pair is None:
             unusable.append(table)
             continue

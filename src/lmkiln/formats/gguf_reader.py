@@ -106,9 +106,7 @@ def _spec(architecture: str, fields: dict[str, Any], theirs: Weights, path: Path
     settings |= {"norm_eps": fields[eps_key(architecture)], "tied": "output.weight" not in theirs}
     if architecture == "gpt2":
         return validated(
-            Spec,
-            settings | {"norm": "layer", "positions": "learned", "mlp": "gelu_tanh", "bias": True},
-            "model",
+            Spec, settings | {"norm": "layer", "positions": "learned", "mlp": "gelu_tanh", "bias": True}, "model"
         )
     biases = {"qkv_bias": "attn_q", "out_bias": "attn_output", "mlp_bias": "ffn_up"}
     settings |= {setting: f"blk.0.{module}.bias" in theirs for setting, module in biases.items()}
@@ -122,10 +120,7 @@ def _spec(architecture: str, fields: dict[str, Any], theirs: Weights, path: Path
     fixed |= {"expert_count": (0,), "attention.sliding_window": (0,), "rope.scaling.attn_factor": (1,)}
     refuse_settings(fields, fixed | {"attention.causal": (True,)}, path)
     kind = fields.get("rope.scaling.type", "linear" if "rope.scaling.factor" in fields else "none")
-    scaling = {
-        "rope_type": "default" if kind == "none" else kind,
-        "factor": fields.get("rope.scaling.factor"),
-    }
+    scaling = {"rope_type": "default" if kind == "none" else kind, "factor": fields.get("rope.scaling.factor")}
     scaling["original_max_position_embeddings"] = fields.get("rope.scaling.original_context_length")
     return scale_rotary(spec, scaling, path)
 
@@ -153,8 +148,7 @@ def _tokenizer(fields: dict[str, Any], path: Path) -> Tokenizer:
     start = own.get("bos_token_id", ends[0] if ends else None)
     if start is not None and own.get("add_bos_token", pre in (None, "llama-bpe")):
         backend.post_processor = tokenizers.processors.TemplateProcessing(
-            single=["start", "$A"],
-            special_tokens=[{"id": "start", "ids": [start], "tokens": [spellings[start]]}],
+            single=["start", "$A"], special_tokens=[{"id": "start", "ids": [start], "tokens": [spellings[start]]}]
         )
     return Tokenizer(backend, Markers(start=start, ends=ends, chat_template=fields.get("tokenizer.chat_template")))
 

@@ -25,10 +25,7 @@ def write_huggingface(checkpoint: Checkpoint, out: Path, precision: str) -> None
     layout = names.GPT2 if config["model_type"] == "gpt2" else names.LLAMA
     markers, sampling = tokenizer.markers, checkpoint.manifest.sampling
     ends = list(markers.ends)
-    ids = {
-        "bos_token_id": markers.start,
-        "eos_token_id": ends if len(ends) > 1 else ends[0] if ends else None,
-    }
+    ids = {"bos_token_id": markers.start, "eos_token_id": ends if len(ends) > 1 else ends[0] if ends else None}
     generation: dict[str, Any] = {
         "do_sample": sampling.temperature > 0,
         "repetition_penalty": sampling.repetition_penalty,

@@ -85,11 +85,7 @@ def _revealed(preset: str, theirs: Weights, source: Path) -> dict[str, Any]:
         return name, rows, columns
 
     embed, vocab_size, width = matrix("embed")
-    found: dict[str, Any] = {
-        "vocab_size": vocab_size,
-        "width": width,
-        "mlp_width": matrix("mlp.down", first)[2],
-    }
+    found: dict[str, Any] = {"vocab_size": vocab_size, "width": width, "mlp_width": matrix("mlp.down", first)[2]}
     found["layers"] = layout.count_layers(theirs)
     found["tied"] = preset != "bark"
     if preset == "bark" or f"{layout.modules['head']}.weight" in theirs:

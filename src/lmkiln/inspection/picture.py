@@ -64,24 +64,12 @@ def _draw_heads(
     edges = np.unique(np.arange(side := 1200 // max(len(layers), len(heads))) * count // side)
     small = np.maximum.reduceat(np.maximum.reduceat(maps[np.ix_(layers, heads)], edges, axis=2), edges, axis=3)
     gap = max(1, len(edges) // 16)
-    tiles, step = (
-        np.pad(small, [(0, 0), (0, 0), (0, gap), (0, gap)], constant_values=np.nan),
-        len(edges) + gap,
-    )
+    tiles, step = (np.pad(small, [(0, 0), (0, 0), (0, gap), (0, gap)], constant_values=np.nan), len(edges) + gap)
     axes = figure.add_subplot()
-    axes.imshow(
-        tiles.swapaxes(1, 2).reshape(len(layers) * step, -1),
-        cmap="Blues",
-        norm=shade,
-        interpolation="nearest",
-    )
+    axes.imshow(tiles.swapaxes(1, 2).reshape(len(layers) * step, -1), cmap="Blues", norm=shade, interpolation="nearest")
     axes.set_xticks(np.arange(len(heads)) * step + len(edges) / 2, map(str, heads))
     axes.set_yticks(np.arange(len(layers)) * step + len(edges) / 2, map(str, layers))
-    axes.set(
-        xlabel="head",
-        ylabel="layer",
-        title="Attention: each row of a tile is a token, looking at its columns",
-    )
+    axes.set(xlabel="head", ylabel="layer", title="Attention: each row of a tile is a token, looking at its columns")
 
 
 def draw(
@@ -92,10 +80,7 @@ def draw(
     head: int | None,
     path: Path,
 ) -> None:
-    layers, heads = (
-        _chosen(layer, len(seen.attention), "layer"),
-        _chosen(head, seen.attention.shape[1], "head"),
-    )
+    layers, heads = (_chosen(layer, len(seen.attention), "layer"), _chosen(head, seen.attention.shape[1], "head"))
     labels = [token.replace("\n", "↵").replace("\t", "→").replace(" ", "·") or "…" for token in tokens]
     with (
         rc_context({"font.family": _fonts_for("".join(labels) + "a"), "text.parse_math": False}),

@@ -105,17 +105,6 @@ def matmul(
             while vectors > 1 and (vectors * height > _ACCUMULATORS or column + vectors * LANES > columns):
                 vectors >>= 1
             target, source = out[0] + (row * out[1] + column), left[0] + row * left[1]
-            operands = (
-                target,
-                out[1],
-                source,
-                left[1],
-                left[2],
-                right[0] + column,
-                right[1],
-                depth,
-                add,
-                ahead,
-            )
+            operands = (target, out[1], source, left[1], left[2], right[0] + column, right[1], depth, add, ahead)
             _tile(height, vectors, operands)
             column += vectors * LANES

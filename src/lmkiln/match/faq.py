@@ -77,12 +77,7 @@ class Faq:
     """Made by `lmkiln.load_faq`. It follows edits to its files, and several threads may use it."""
 
     def __init__(
-        self,
-        data: Paths,
-        embedder: Model | None,
-        columns: Columns,
-        encoding: str | None,
-        threshold: float | None,
+        self, data: Paths, embedder: Model | None, columns: Columns, encoding: str | None, threshold: float | None
     ) -> None:
         self.embedder = embedder
         self.threshold = threshold if threshold is not None else THRESHOLD if embedder else LEXICAL_THRESHOLD
@@ -155,8 +150,4 @@ class Faq:
         results = self.match(asked.questions, top=1)
         right = [result.matches[0].answer == answer for result, answer in zip(results, asked.answers, strict=True)]
         matched = [result.matched for result in results]
-        return {
-            "accuracy": float(np.mean(right)),
-            "matched": float(np.mean(matched)),
-            "queries": len(results),
-        }
+        return {"accuracy": float(np.mean(right)), "matched": float(np.mean(matched)), "queries": len(results)}

@@ -28,12 +28,7 @@ class Guard:
     carry that site's Origin, or that name as their Host."""
 
     def __init__(
-        self,
-        app: ASGIApp,
-        names: Collection[str],
-        public: bool,
-        key: str | None,
-        answered: Callable[[int], None],
+        self, app: ASGIApp, names: Collection[str], public: bool, key: str | None, answered: Callable[[int], None]
     ) -> None:
         self._app, self._public, self._key, self._answered = app, public, key, answered
         self._names = {"localhost", *(name.lower() for name in names)}

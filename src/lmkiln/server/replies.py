@@ -156,12 +156,7 @@ class Reply(Response):
         return {"content": content, "refusal": None}
 
     def _text_scores(self, scores: Sequence[TokenScore], choice: Choice) -> dict[str, list[Any]]:
-        found: dict[str, list[Any]] = {
-            "tokens": [],
-            "token_logprobs": [],
-            "top_logprobs": [],
-            "text_offset": [],
-        }
+        found: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         for score in scores:
             known = score.logprob == score.logprob
             top = {self._spelling(token): logprob for token, logprob in [*score.top, (score.token, score.logprob)]}

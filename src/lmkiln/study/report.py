@@ -42,8 +42,7 @@ def draw(summary: dict[str, Any]) -> bytes:
     differences.axvline(0, color="0.3", linewidth=1)
     differences.set_yticks(range(1, len(variants)), [each["name"] for each in variants[1:]])
     differences.set(
-        ylim=(max(1.5, len(variants) - 0.4), 0.5),
-        xlabel="bits per byte, less the baseline's (left is better)",
+        ylim=(max(1.5, len(variants) - 0.4), 0.5), xlabel="bits per byte, less the baseline's (left is better)"
     )
     differences.locator_params(axis="x", nbins=5)
     by_tokens.set(xlabel="tokens read", ylabel="held-out bits per byte")

@@ -59,11 +59,7 @@ def summarise(study: Study, arguments: Sequence[str]) -> dict[str, Any]:
         }
         if variant is not first:
             difference = paired(_scores(results), _scores(baseline), len(design.variants) - 1)
-            entry |= {
-                "difference": difference.mean,
-                "interval": difference.interval,
-                "verdict": difference.verdict,
-            }
+            entry |= {"difference": difference.mean, "interval": difference.interval, "verdict": difference.verdict}
             within_reach = abs(difference.mean) < _LONGEST_REACH * doubling
             entry["seeds_needed"] = difference.seeds_needed
             entry["baseline_compute_to_match"] = 2 ** (-difference.mean / doubling) if within_reach else None
@@ -106,11 +102,7 @@ def table(summary: dict[str, Any]) -> list[list[str]]:
     """A row of COLUMNS for each variant."""
     rows = []
     for each in summary["variants"]:
-        verdict, interval, compute = (
-            each["verdict"],
-            each.get("interval"),
-            each.get("baseline_compute_to_match"),
-        )
+        verdict, interval, compute = (each["verdict"], each.get("interval"), each.get("baseline_compute_to_match"))
         if verdict == "inconclusive" and interval and each["difference"]:
             verdict += (
                 f" (about {each['seeds_needed']} seeds)" if each["seeds_needed"] else f" (over {MOST_SEEDS} seeds)"

@@ -87,15 +87,7 @@ def run(job: Job) -> None:
         checkpoint.write_description(folder.path, manifest, tokenizer)
         learner.warm_up(material.batches.at(0, 0.0))
         watched = monitored(scored, record.planned_tokens, _CHECKS)
-        loop = Loop(
-            learner,
-            material.batches,
-            watched,
-            state,
-            folder,
-            time.monotonic() - state.seconds,
-            checks=_CHECKS,
-        )
+        loop = Loop(learner, material.batches, watched, state, folder, time.monotonic() - state.seconds, checks=_CHECKS)
         result: dict[str, Any] = {"bits_per_byte": None}
         try:
             loop.run()

@@ -80,13 +80,7 @@ class Study:
         precision = given.get("precision") or fast_precision(self._device)
         described = machine.describe(self._device, precision, self._threads, Ranks(), timed="seconds" in given)
         brief = Brief(
-            described,
-            given.get("seconds"),
-            options.preset or "kiln",
-            options.model,
-            given,
-            options.size,
-            LADDER,
+            described, given.get("seconds"), options.preset or "kiln", options.model, given, options.size, LADDER
         )
         plan = self._task.plan(brief, Start(tokenizer=open_tokenizer(options.tokenizer) if options.tokenizer else None))
         design = Design(
@@ -180,17 +174,12 @@ class Study:
         self._run_all(ordered + (self.runs(baseline, 0.5) if len(variants) > 1 else []))
 
     def _job(self, run: Run, device: str, threads: int) -> Job:
-        design, spec, tokenizer = (
-            self.design,
-            self.specs[run.variant.name],
-            self.folder / checkpoint.TOKENIZER,
-        )
+        design, spec, tokenizer = (self.design, self.specs[run.variant.name], self.folder / checkpoint.TOKENIZER)
         if "vocab_size" in run.variant.model:
             tokenizer = self.folder / f"tokenizer-{spec.vocab_size}.json"
             if not tokenizer.exists():
                 storage.write_text(
-                    tokenizer,
-                    self._task.train_tokenizer(spec.vocab_size, design.data["read_limit"]).to_json(),
+                    tokenizer, self._task.train_tokenizer(spec.vocab_size, design.data["read_limit"]).to_json()
                 )
         settings = design.settings(run.variant, run.seed, run.rate, run.share)
         brief = Brief(design.machine, settings.seconds, design.preset, {}, settings.model_dump())

@@ -65,10 +65,7 @@ class ChatTask:
         chat, sample = ChatFormat(tokenizer), self._forms[:: ceil(len(self._forms) / _SAMPLE)]
         lengths = np.array(
             [
-                max(
-                    [len(ids) for form in each[:: max(1, len(each) - 1)] for ids, _ in chat.lessons(form)],
-                    default=0,
-                )
+                max([len(ids) for form in each[:: max(1, len(each) - 1)] for ids, _ in chat.lessons(form)], default=0)
                 for each in sample
             ]
         )

@@ -78,12 +78,7 @@ class EmbedTask:
         pooling = start.base.manifest.pooling if start.base else Pooling(normalize=True)
         longest = min(pooling.max_tokens or spec.context, spec.context, round_up(int(np.quantile(lengths, 0.999)), 32))
         brief = brief.fixing(sequence_length=max(128, longest * len(self._rows[0][0])))
-        chosen = {
-            "noise": 0.05 if start.base else 0.2,
-            "short_start": False,
-            "keep": "last",
-            "early_stop": False,
-        }
+        chosen = {"noise": 0.05 if start.base else 0.2, "short_start": False, "keep": "last", "early_stop": False}
         chosen |= {"label_smoothing": 0.1 if self._classes else 0.0}
         passes = (12 if self._classes else 4) if start.base else 100
         settings = choose_settings(brief, spec, int(lengths.mean() * len(texts)) + 1, start.tuning, passes, **chosen)

@@ -93,10 +93,7 @@ class Learner:
         count = -(-(end - start) // most)
         for number in range(count):
             first, last = (start + (end - start) * part // count for part in (number, number + 1))
-            yield (
-                first,
-                [None if part is None else self._upload(part) for part in batch.rows(slice(first, last))],
-            )
+            yield (first, [None if part is None else self._upload(part) for part in batch.rows(slice(first, last))])
 
     def _upload(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(np.ascontiguousarray(array))
@@ -174,10 +171,7 @@ class Learner:
         for rows in np.array_split(np.arange(len(batch.tokens)), -(-batch.tokens.size // 2048)):
             tokens, targets, segments = (self._upload(part[rows]) for part in batch if part is not None)
             counted = targets != IGNORED
-            with (
-                ops.using(self._ops(0, self.settings.precision)),
-                autocast(self.device, self.settings.precision),
-            ):
+            with ops.using(self._ops(0, self.settings.precision)), autocast(self.device, self.settings.precision):
                 chosen = (model.hidden(tokens, segments=segments)[counted] @ model.head_weight.T).argmax(-1)
             examples = (segments + tokens.shape[1] * torch.arange(len(rows), device=self.device)[:, None])[counted]
             right += len(examples.unique()) - len(examples[chosen != targets[counted]].unique())

@@ -52,9 +52,4 @@ def fit_batch(machine: Machine, spec: Spec, length: int, trained: int, chosen: M
     fitting = min(batch_size, int(room // sequence))
     if machine.device == "cpu":
         fitting = min(fitting, max(1, _CACHED_TOKENS * machine.threads // workers // length))
-    return {
-        "micro_batch_size": fitting,
-        "recompute": recompute,
-        "workers": workers,
-        "precision": machine.precision,
-    }
+    return {"micro_batch_size": fitting, "recompute": recompute, "workers": workers, "precision": machine.precision}

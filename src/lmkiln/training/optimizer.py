@@ -13,11 +13,7 @@ from lmkiln.training.settings import TrainSettings
 
 # The last three quintic steps of Amsel et al., "The Polar Express" (2025). They bring singular values from a
 # few hundredths of the largest up to about 1; two more steps for the rest cost more time than they gain.
-_POLAR_STEPS = (
-    (3.8917, -2.7725, 0.5061),
-    (3.2858, -2.3681, 0.4645),
-    (2.3465, -1.7098, 0.4232),
-)
+_POLAR_STEPS = ((3.8917, -2.7725, 0.5061), (3.2858, -2.3681, 0.4645), (2.3465, -1.7098, 0.4232))
 _NEGLIGIBLE = 1e-16  # of a Gram matrix, whose norm would underflow not far below
 _MOMENTUM = 0.9
 _ADAM_BETAS = (0.9, 0.99)

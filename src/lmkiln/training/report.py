@@ -70,10 +70,7 @@ def conclude(loop: Loop, material: Material) -> dict[str, Any]:
         if state.best_step != state.step:
             words += f", at step {state.best_step}, whose weights are kept"
     if material.recital is not None:
-        result |= {
-            "recalled": loop.learner.recited(material.recital),
-            "stored_answers": material.stored_answers,
-        }
+        result |= {"recalled": loop.learner.recited(material.recital), "stored_answers": material.stored_answers}
         words += f". It recalls {result['recalled']} of {material.stored_answers} stored answers exactly"
     if loop.folder:
         log.info(f"{words}. Saved in {loop.folder.path}")

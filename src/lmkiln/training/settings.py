@@ -50,10 +50,7 @@ class TrainSettings(BaseModel):
 
 def parse_time(value: str | float) -> float:
     """Seconds, from a number or a text such as 45s, 10m or 1h30m."""
-    units, text = (
-        {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "": 1},
-        str(value).strip().lower(),
-    )
+    units, text = ({"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "": 1}, str(value).strip().lower())
     part = r"(\d+\.?\d*|\.\d+)\s*(sec|min|s|m|h|d|$)\s*"
     parts = re.findall(part, text) if re.fullmatch(f"(?:{part})+", text) else []
     seconds = sum(float(number) * units[unit] for number, unit in parts)

@@ -69,25 +69,14 @@ class TextTask:
         share = min(1.0, 2.0 ** ceil(log2(max(4e6, brief.tokens(spec) * _SPARE_BYTES_PER_TOKEN) / text.size)))
         settings = choose_settings(brief, spec, len(self._tokens(share, tokenizer)[1]), start.tuning)
         manifest = start.manifest(brief, spec, tokenizer)
-        return Plan(
-            manifest,
-            tokenizer,
-            settings,
-            {"share": share, "read_limit": None if text.complete else text.size},
-        )
+        return Plan(manifest, tokenizer, settings, {"share": share, "read_limit": None if text.complete else text.size})
 
     def load(self, plan: Plan) -> Material:
         text, settings = self._read(plan.data["read_limit"]), plan.settings
         context = settings.sequence_length or plan.manifest.model.context
         chosen, ids = self._tokens(plan.data["share"], plan.tokenizer)
         batches = TextBatches(
-            ids,
-            plan.tokenizer,
-            context,
-            settings.batch_size,
-            settings.seed,
-            settings.short_start,
-            settings.noise,
+            ids, plan.tokenizer, context, settings.batch_size, settings.seed, settings.short_start, settings.noise
         )
         summary = f"{quantity(text.size)}B of text, {quantity(len(ids))} tokens"
         if plan.data["share"] < 1:

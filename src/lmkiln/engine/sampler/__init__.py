@@ -35,13 +35,7 @@ class Sampler:
     """One reply's choices. They depend on its seed and its logits, and on nothing else."""
 
     def __init__(self, workspace: Workspace, settings: Sampling, seed: int, prompt: Iterable[int]) -> None:
-        values = (
-            settings.temperature,
-            settings.top_k,
-            settings.top_p,
-            settings.min_p,
-            settings.repetition_penalty,
-        )
+        values = (settings.temperature, settings.top_k, settings.top_p, settings.min_p, settings.repetition_penalty)
         self._arguments = np.frombuffer(bytearray(encode(Draw(0, 0, 0, 0, 0, *values, *workspace.arrays))), np.uint8)
         self._address, self._kernel = self._arguments.ctypes.data, workspace.kernel()
         self._workspace, self._seed, self._draws = workspace, seed % (1 << 63), 0

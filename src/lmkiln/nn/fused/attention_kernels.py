@@ -9,19 +9,7 @@ from math import log
 from lmkiln.jit.abi import F32, LANES, Real
 from lmkiln.jit.maths import LOWEST, clear, copy, dot, exp, prepare_head, turn
 from lmkiln.jit.matmul import matmul
-from lmkiln.jit.vector import (
-    floats,
-    fma,
-    given,
-    inverse_root,
-    kernel,
-    load,
-    maximum,
-    store,
-    total,
-    transpose,
-    where,
-)
+from lmkiln.jit.vector import floats, fma, given, inverse_root, kernel, load, maximum, store, total, transpose, where
 from lmkiln.nn.fused.arguments import QUERY_BLOCK as BLOCK
 from lmkiln.nn.fused.arguments import Attention
 from lmkiln.nn.fused.row_kernels import dropout_factors
@@ -38,14 +26,7 @@ def _prepare(op: Attention, target: F32, raw: Real, gain: F32, rotary: F32, rows
 
 @kernel
 def _unprepare(
-    op: Attention,
-    target: Real,
-    outer: F32,
-    raw: Real,
-    gains: tuple[F32, F32],
-    rotary: F32,
-    rows: int,
-    scale: float,
+    op: Attention, target: Real, outer: F32, raw: Real, gains: tuple[F32, F32], rotary: F32, rows: int, scale: float
 ) -> None:
     """The backward pass of `_prepare`. `gains` is the gain and the sum of its gradient."""
     size, stride = op.head_size, (op.heads + 2 * op.kv_heads) * op.head_size
@@ -90,11 +71,7 @@ def attention(op: Attention, task: int, tasks: int, thread: int) -> None:
     backward, scale = given(op.gradient), inverse_root(size)
 
     keys = op.scratch + thread * op.scratch_stride
-    values, key_gradients, value_gradients = (
-        keys + time * size,
-        keys + 2 * time * size,
-        keys + 3 * time * size,
-    )
+    values, key_gradients, value_gradients = (keys + time * size, keys + 2 * time * size, keys + 3 * time * size)
     scores, score_gradients = keys + 4 * time * size, keys + time * (4 * size + BLOCK)
     queries = score_gradients + time * BLOCK
     flipped, mixed, outer = queries + BLOCK * size, queries + 2 * BLOCK * size, queries + 3 * BLOCK * size
@@ -147,14 +124,7 @@ def attention(op: Attention, task: int, tasks: int, thread: int) -> None:
         _softmax_backward(op, scores, score_gradients, count, per_query, place, low)
         shape = (count, size, rows)
         matmul((value_gradients + low * size, size), (scores, BLOCK, 1), (outer, size), shape, True, None)
-        matmul(
-            (key_gradients + low * size, size),
-            (score_gradients, BLOCK, 1),
-            (queries, size),
-            shape,
-            True,
-            None,
-        )
+        matmul((key_gradients + low * size, size), (score_gradients, BLOCK, 1), (queries, size), shape, True, None)
         matmul((mixed, size), (score_gradients, 1, BLOCK), (near_keys, size), (rows, size, count), False, None)
         target, gains = op.qkv_gradient + query_at, (op.q_gain, gain_gradients)
         _unprepare(op, target, mixed, op.qkv + query_at, gains, rotary + start * size, rows, scale)

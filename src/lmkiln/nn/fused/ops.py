@@ -169,32 +169,13 @@ class FusedOps(Ops):
                 _floats(*(tasks, width) if shared else shape),
                 _floats(rows),
             )
-            run(
-                probe,
-                base,
-                sources,
-                None,
-                gradient,
-                inner,
-                probes,
-                gates,
-                _floats(torch.get_num_threads(), number, 3),
-            )
+            run(probe, base, sources, None, gradient, inner, probes, gates, _floats(torch.get_num_threads(), number, 3))
             base_gradient = None if base is None else gradient * scales[0] if gated else gradient
-            return (
-                probes.sum(0) if shared else probes,
-                base_gradient,
-                gates.sum(0, True) if gated else None,
-                *inner,
-            )
+            return (probes.sum(0) if shared else probes, base_gradient, gates.sum(0, True) if gated else None, *inner)
 
         gated = gate is not None
         return _apply(
-            forward,
-            probe.float(),
-            None if base is None else base.float(),
-            gate,
-            *(each.float() for each in sources),
+            forward, probe.float(), None if base is None else base.float(), gate, *(each.float() for each in sources)
         )
 
     def attend(

@@ -3,17 +3,7 @@
 from math import log
 
 from lmkiln.jit.abi import LANES, SWIGLU, Vector
-from lmkiln.jit.maths import (
-    LOWEST,
-    activate,
-    clear,
-    dot,
-    exp,
-    mix_sources,
-    row_statistics,
-    share,
-    source_score,
-)
+from lmkiln.jit.maths import LOWEST, activate, clear, dot, exp, mix_sources, row_statistics, share, source_score
 from lmkiln.jit.vector import (
     first_lanes,
     floats,
@@ -118,11 +108,7 @@ def mix(op: Mix, task: int, tasks: int, thread: int) -> None:
 
             for index in range(at, at + width, LANES):
                 value = load(op.output, index) * (op.mix_scale / mass)
-                store(
-                    op.output,
-                    index,
-                    fma(load(op.base, index), op.base_scale, value) if given(op.base) else value,
-                )
+                store(op.output, index, fma(load(op.base, index), op.base_scale, value) if given(op.base) else value)
             continue
         outer, peak, mass, mean_pull = (
             op.gradient + at,
@@ -133,11 +119,7 @@ def mix(op: Mix, task: int, tasks: int, thread: int) -> None:
         for number in range(op.number):
             source = view(op.sources[number], "f32") + at
             score, factor = source_score(source, probe, (width, width), op.eps)
-            found[3 * number], found[3 * number + 1], found[3 * number + 2] = (
-                score,
-                factor,
-                dot(outer, source, width),
-            )
+            found[3 * number], found[3 * number + 1], found[3 * number + 2] = (score, factor, dot(outer, source, width))
             peak = max(peak, found[3 * number])
         # The weights must sum to 1 exactly, however large the scores: a saved log of their sum would round.
         for number in range(op.number):
