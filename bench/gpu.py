@@ -23,7 +23,8 @@ from training import split
 import lmkiln
 from lmkiln import checkpoint
 from lmkiln.data.batches import Batch, TextBatches
-from lmkiln.data.documents import Source, stream_documents
+from lmkiln.data.documents import stream_documents
+from lmkiln.data.sources import Source
 from lmkiln.data.tokens import ScoredText
 from lmkiln.nn.devices import fast_precision, resolve_device
 from lmkiln.tokenizer import Tokenizer

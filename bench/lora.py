@@ -17,8 +17,8 @@ import transformers
 import lmkiln
 from lmkiln.chat import ChatFormat
 from lmkiln.data.columns import Columns
-from lmkiln.data.documents import Source
 from lmkiln.data.sheets import read_conversations
+from lmkiln.data.sources import Source
 
 MODEL, RANK = "HuggingFaceTB/SmolLM2-135M-Instruct", 16
 

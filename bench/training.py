@@ -17,7 +17,8 @@ from pathlib import Path
 from statistics import median
 
 import lmkiln
-from lmkiln.data.documents import END, Source, stream_documents
+from lmkiln.data.documents import END, stream_documents
+from lmkiln.data.sources import Source
 
 
 def split(corpus, folder, most_bytes):

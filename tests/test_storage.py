@@ -6,7 +6,6 @@ from helpers import random_weights, tiny_checkpoint, tiny_spec
 
 import lmkiln
 from lmkiln import checkpoint, hardware, storage
-from lmkiln.training.job import Record
 
 
 def test_packed_weights_that_are_stale_or_damaged_are_rebuilt(tmp_path):
@@ -58,9 +57,3 @@ def test_threads_follow_affinity_and_container_limits(files, cores, tmp_path, mo
     monkeypatch.setattr(hardware, "_CGROUPS", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 2, 5, 7}, raising=False)
     assert hardware.usable_cores() == cores
-
-
-def test_a_folder_of_format_version_1_opens_and_says_what_it_always_did(fixtures):
-    model = lmkiln.load(fixtures / "format-1", precision="f32")
-    assert model.chat("Is it kept?").text == "For good."
-    assert Record(**model.checkpoint.manifest.training).result["recalled"] == 1

@@ -6,8 +6,8 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lmkiln import checkpoint
-from lmkiln.data.files import Paths
+from lmkiln import checkpoint, storage
+from lmkiln.data.sources import Paths
 from lmkiln.errors import unknown
 from lmkiln.formats import open_checkpoint, open_tokenizer
 from lmkiln.model import Model
@@ -106,6 +106,7 @@ def load_faq(
     context_column: str | None = None,
     label_column: str | None = None,
     encoding: str | None = None,
+    device: str = "auto",
     threads: int | None = None,
 ) -> "Faq":
     """Index a table of questions and answers, for `match`.
@@ -114,14 +115,18 @@ def load_faq(
     threshold: the score from which a match is good enough.
     """
     from lmkiln.data.columns import Columns
-    from lmkiln.data.files import find_files
+    from lmkiln.data.sources import find_files
     from lmkiln.match.faq import DEFAULT_EMBEDDER, Faq
 
     find_files(data)  # a mistyped name should not cost a download
     if str(embedder).lower() == "none" and embedder is not None:
         model = None
     else:
-        model = embedder if isinstance(embedder, Model) else load(embedder or DEFAULT_EMBEDDER, threads=threads)
+        model = (
+            embedder
+            if isinstance(embedder, Model)
+            else load(embedder or DEFAULT_EMBEDDER, device=device, threads=threads)
+        )
     return Faq(data, model, Columns(question_column, answer_column, context_column, label_column), encoding, threshold)
 
 
@@ -152,7 +157,7 @@ def speak(
 ) -> "Speech":
     """Say a text with Bark, and save it as the WAV file `out` if named. `options` go to `load_speaker`."""
     if out is not None:
-        checkpoint.refuse_existing(Path(out))
+        storage.unused_path(out)
     with notices():
         speech = load_speaker(model, **options).speak(text, voice, seed=seed)
     if out is not None:
@@ -163,10 +168,9 @@ def speak(
 def read_texts(data: Paths, *, column: str | None = None, encoding: str | None = None) -> list[str]:
     """A text for each row of a table, and for each line of another file that is not blank."""
     from lmkiln.data import sheets
-    from lmkiln.data.columns import Columns
-    from lmkiln.data.documents import Source
+    from lmkiln.data.sources import Source
 
-    return sheets.read_texts(Source.find(data, column, encoding), Columns())
+    return sheets.read_texts(Source.find(data, column, encoding))
 
 
 def import_model(
@@ -177,7 +181,9 @@ def import_model(
     from lmkiln.training.settings import normalise_keys
 
     settings = normalise_keys(model, "model")
-    checkpoint.write_folder(Path(out), read_state_dict(Path(file), preset, open_tokenizer(tokenizer), settings))
+    checkpoint.write_folder(
+        Path(out), read_state_dict(Path(file).expanduser(), preset, open_tokenizer(tokenizer), settings)
+    )
 
 
 def export(model: Name | Model, out: Name, *, format: str, precision: str | None = None) -> None:

@@ -96,11 +96,11 @@ class ChatFormat:
         )
         return sandbox.from_string(source)
 
-    def render(self, messages: Sequence[Message], for_reply: bool) -> str:
-        def escaped(text: str) -> str:
-            return self._marker.sub(lambda marker: marker[0][0] + _BREAK + marker[0][1:], text)
+    def _escaped(self, text: str) -> str:
+        return self._marker.sub(lambda marker: marker[0][0] + _BREAK + marker[0][1:], text)
 
-        safe = [{"role": message["role"], "content": escaped(message["content"])} for message in messages]
+    def render(self, messages: Sequence[Message], for_reply: bool) -> str:
+        safe = [{"role": message["role"], "content": self._escaped(message["content"])} for message in messages]
         try:
             return str(self._template.render(messages=safe, add_generation_prompt=for_reply, **self._names))
         except UserError:
@@ -151,9 +151,7 @@ class ChatFormat:
                 continue
             asking, answered = self.render(messages[:index], True), self.render(messages[: index + 1], False)
             if not answered.startswith(asking):
-                answered = asking + self._marker.sub(
-                    lambda marker: marker[0][0] + _BREAK + marker[0][1:], message["content"]
-                )
+                answered = asking + self._escaped(message["content"])
             answer = answered[len(asking) :]
             end = next(
                 (found for found in self._marker.finditer(answer) if self.tokenizer.special[found[0]] in ends), None

@@ -1,14 +1,14 @@
 """A model as data, and the folder that lmkiln keeps one in."""
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
@@ -23,6 +23,7 @@ FORMAT_VERSION = 1
 MANIFEST = "lmkiln.json"
 WEIGHTS = "model.safetensors"
 TOKENIZER = "tokenizer.json"
+METRICS = "metrics.jsonl"
 
 
 class Pooling(BaseModel):
@@ -35,6 +36,36 @@ class Pooling(BaseModel):
     max_tokens: int | None = Field(default=None, ge=1)  # the context, if None
 
 
+class Result(BaseModel):
+    """What every finished run records. Each kind adds figures of its own."""
+
+    model_config = ConfigDict(frozen=True, extra="allow", allow_inf_nan=False)
+
+    steps: int
+    tokens: int
+    seconds: float
+    val_loss: float | None = None
+    val_bits_per_byte: float | None = None
+
+
+class Metric(BaseModel):
+    """A line of the metrics file."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    step: int
+    tokens: int
+    seconds: float
+    loss: float | None = None
+    tokens_per_second: int | None = None
+    val_loss: float | None = None
+
+
+def curve(metrics: Iterable[Metric], name: str) -> list[tuple[int, float]]:
+    """One of the figures, against the tokens read."""
+    return [(each.tokens, loss) for each in metrics if (loss := getattr(each, name)) is not None]
+
+
 class Manifest(BaseModel):
     """Everything about a model but its weights and vocabulary."""
 
@@ -45,6 +76,18 @@ class Manifest(BaseModel):
     sampling: Sampling = Sampling()
     pooling: Pooling = Pooling()
     training: dict[str, Any] | None = None  # the resolved settings of the run that made it
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if max(self.markers.start or 0, *self.markers.ends, 0) >= self.model.vocab_size:
+            raise ValueError("a marker is outside the vocabulary")
+        return self
+
+    @property
+    def result(self) -> Result | None:
+        """How the run that made it ended, if it has."""
+        fields = (self.training or {}).get("result")
+        return None if fields is None else validated(Result, fields, "training.result")
 
     def with_training(self, record: BaseModel) -> "Manifest":
         return self.model_copy(update={"training": record.model_dump(mode="json")})
@@ -67,14 +110,26 @@ def read_json(path: Path) -> dict[str, Any]:
         return {**json.loads(path.read_bytes())}
 
 
+def check_version(found: object, newest: int, path: Path) -> None:
+    if not isinstance(found, int) or found < 1:
+        raise UserError(f"{path} has no format version, so it is damaged or not lmkiln's.")
+    if found > newest:
+        raise UserError(f"{path} has format version {found}, and this lmkiln reads up to {newest}. Upgrade lmkiln.")
+
+
 def read_manifest(folder: Path) -> Manifest:
     fields = read_json(folder / MANIFEST)
-    version = fields.pop("format_version", None)
-    if version != FORMAT_VERSION:
-        raise UserError(
-            f"{folder} has format version {version}, and this lmkiln reads up to {FORMAT_VERSION}. Upgrade lmkiln."
-        )
+    check_version(fields.pop("format_version", None), FORMAT_VERSION, folder / MANIFEST)
     return validated(Manifest, fields, str(folder / MANIFEST))
+
+
+def read_metrics(folder: Path) -> list[Metric]:
+    """They only draw a curve, so a model is not refused for a file that is lost or a line that is damaged."""
+    metrics = []
+    for line in (folder / METRICS).read_bytes().splitlines() if (folder / METRICS).is_file() else ():
+        with suppress(ValidationError):
+            metrics.append(Metric.model_validate_json(line))
+    return metrics
 
 
 def read_folder(folder: Path) -> Checkpoint:
@@ -102,28 +157,11 @@ def write_tensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[
         try:
             save_file({name: np.ascontiguousarray(tensors[name]) for name in tensors}, partial, metadata)
         except SafetensorError as error:
-            raise OSError(f"Cannot write {path}: {error}") from error
+            raise OSError(str(error).rpartition("error: ")[2]) from error
         partial.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves it private
 
 
 def write_folder(folder: Path, checkpoint: Checkpoint) -> None:
-    with new_folder(folder) as partial:
+    with storage.new_folder(folder) as partial:
         write_description(partial, checkpoint.manifest, checkpoint.tokenizer)
         write_tensors(partial / WEIGHTS, checkpoint.weights)
-
-
-def refuse_existing(path: Path, unless_empty_folder: bool = False) -> None:
-    if path.exists() and not (unless_empty_folder and path.is_dir() and not any(path.iterdir())):
-        raise UserError(f"{path} already exists, and nothing is overwritten. Name another --out, or delete it.")
-
-
-@contextmanager
-def new_folder(folder: Path) -> Iterator[Path]:
-    """Yield a folder to fill, which appears as `folder` only once it is complete."""
-    refuse_existing(folder, unless_empty_folder=True)
-    folder = folder.resolve()
-    with storage.replacing(folder, durable=False) as partial:
-        partial.mkdir()
-        yield partial
-        if folder.exists():
-            folder.rmdir()

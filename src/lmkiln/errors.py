@@ -31,15 +31,17 @@ def reading(path: object, kind: str) -> Iterator[None]:
         raise
     except FileNotFoundError:
         raise UserError(f"{path} does not exist.") from None
-    except Exception as error:
+    except (KeyboardInterrupt, SystemExit, GeneratorExit):
+        raise
+    except BaseException as error:  # a panic in a Rust library is no Exception
         detail = f"{error} is missing" if isinstance(error, KeyError) else str(error).strip().split("\n")[0]
-        raise UserError(f"{path} cannot be read as {kind}: {detail[:300].rstrip('.')}.") from error
+        raise UserError(f"{path} cannot be read as {kind}: {detail[:300].rstrip('.') or 'it is damaged'}.") from error
 
 
 def validated(kind: type[Settings], values: Mapping[str, Any], section: str) -> Settings:
     """Build settings from a user's values, or explain the first thing wrong with them."""
     try:
-        return kind(**values)
+        return kind.model_validate(values)
     except ValidationError as error:
         problems = error.errors()
     for problem in problems:
@@ -49,7 +51,7 @@ def validated(kind: type[Settings], values: Mapping[str, Any], section: str) -> 
     reason = problem["msg"].removeprefix("Value error, ")
     if not problem["loc"]:
         raise UserError(f"Impossible {section} settings: {reason}.")
-    name = f"{section}.{problem['loc'][0]}"
+    name = f"{section}.{problem['loc'][0]}".removeprefix(".")
     if problem["type"] == "missing":
         raise UserError(f"The setting {name} is required.")
-    raise UserError(f"The setting {name} cannot be {problem['input']!r}: {reason[0].lower()}{reason[1:]}.")
+    raise UserError(f"The setting {name} cannot be {problem['input']!r:.100}: {reason[0].lower()}{reason[1:]}.")

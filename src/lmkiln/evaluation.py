@@ -9,8 +9,8 @@ from lmkiln.chat import ChatFormat
 from lmkiln.checkpoint import Checkpoint
 from lmkiln.data import sheets
 from lmkiln.data.columns import Columns
-from lmkiln.data.documents import Source, stream_documents
-from lmkiln.data.files import Paths
+from lmkiln.data.documents import stream_documents
+from lmkiln.data.sources import Paths, Source
 from lmkiln.data.tokens import ScoredText
 from lmkiln.engine.reading import negative_log_likelihood
 from lmkiln.engine.scheduler import Scheduler

@@ -19,6 +19,7 @@ class Preset:
 _CLASSIC = {"norm": "layer", "norm_bias": True, "positions": "learned", "mlp": "gelu"}
 _BIASED = _CLASSIC | {"qkv_bias": True, "out_bias": True, "mlp_bias": True}
 
+DEFAULT_PRESET = "kiln"
 PRESETS = {
     # Qwen2's block. The biases let a head attend by distance alone, which a short run needs early.
     "kiln": Preset({"qkv_bias": True, "tied": False, "norm_eps": 1e-6, "rotary_base": 1000.0}),
@@ -53,7 +54,7 @@ def get_size(name: str | None) -> dict[str, int]:
     return SIZES[name] if name else {}
 
 
-def make_spec(preset: str = "kiln", size: str | None = None, **settings: Any) -> Spec:
+def make_spec(preset: str = DEFAULT_PRESET, size: str | None = None, **settings: Any) -> Spec:
     """A preset's architecture, at a named size or the one that `settings` give."""
     defaults = dict(get_preset(preset).model)
     norm = settings.get("norm", defaults.get("norm", "rms"))

@@ -5,11 +5,13 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 log = logging.getLogger(__name__)
 
 Update = Callable[[float, str], None]  # the share that is done, and a few words on it
 
+Remark = tuple[str, bool]  # the arguments of `remark`
 _BAR_SECONDS = 0.25
 _LINE_SECONDS = 5.0
 
@@ -36,6 +38,27 @@ def notices(shown: bool = True, insist: bool = False) -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
+
+
+_listening: ContextVar[tuple[list[Remark], bool] | None] = ContextVar("listening", default=None)
+
+
+def remark(text: str, routine: bool = False) -> None:
+    """Say how a user's file was read. Unless that is `routine`, a program that shows only warnings hears it too."""
+    heard, quiet = _listening.get() or ([], False)
+    heard.append((text, routine))
+    if not quiet:
+        log.log(logging.INFO if routine else logging.WARNING, text)
+
+
+@contextmanager
+def remarks(quiet: bool = False) -> Iterator[list[Remark]]:
+    """Collect what is said in this block, so that it can be said again when a cache stands in for the reading."""
+    token = _listening.set((heard := list[Remark](), quiet))
+    try:
+        yield heard
+    finally:
+        _listening.reset(token)
 
 
 @contextmanager
@@ -94,12 +117,12 @@ def quantity(count: float) -> str:
     return f"{count:.3g}T"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
-    return (
-        f"{rest}s"
-        if not minutes
-        else f"{minutes}m{rest:02}s"
-        if minutes < 60
-        else f"{minutes // 60}h{minutes % 60:02}m"
-    )
+    if minutes >= 60:
+        return f"{minutes // 60}h{minutes % 60:02}m"
+    return f"{minutes}m{rest:02}s" if minutes else f"{rest}s"

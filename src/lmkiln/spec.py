@@ -11,9 +11,10 @@ from lmkiln.errors import validated
 IGNORED = -1  # a target that does not count in the loss
 SCORE_STEPS = 1000  # the score of a pair of texts, from 0 to 1, travels as a target of up to this
 
+LARGEST_VOCABULARY = 1 << 22
 Shape = tuple[int, ...]
 Size = Annotated[int, Field(ge=1, le=1 << 16)]
-VocabularySize = Annotated[int, Field(ge=1, le=1 << 22)]
+VocabularySize = Annotated[int, Field(ge=1, le=LARGEST_VOCABULARY)]
 
 
 class Spec(BaseModel):
@@ -56,8 +57,8 @@ class Spec(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _expand(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return expand_shorthands(given)
+    def _expand(cls, given: object) -> object:
+        return expand_shorthands(given) if isinstance(given, dict) else given
 
     @model_validator(mode="after")
     def _possible(self) -> Self:

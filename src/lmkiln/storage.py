@@ -13,9 +13,17 @@ from pathlib import Path
 import platformdirs
 import xxhash
 
+from lmkiln.errors import UserError
+
 CACHE_BYTES_PER_KIND = 16 << 30
 _ABANDONED_SECONDS = 24 * 3600
+_IN_USE_SECONDS = 3600  # a file that was used this recently stays, even past the limit
+_REPLACE_PAUSES = (0.01, 0.05, 0.2, 0.5, 1, 2, 4)
 _CHECKSUM_BYTES = 16
+
+
+class WriteFailed(OSError):
+    pass
 
 
 @contextmanager
@@ -24,23 +32,67 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
 
     `durable` also waits for the disk, so that a power cut cannot leave an empty file.
     """
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    partial = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
         if durable:
             with partial.open("rb+") as file:
                 os.fsync(file.fileno())
-        partial.replace(path)
+        move(partial, path)
+    except OSError as error:
+        cause = error.__cause__ if isinstance(error, WriteFailed) else error  # a file of a folder that is new
+        reason = getattr(cause, "strerror", None) or cause
+        raise WriteFailed(
+            f"Cannot write {path}: {reason}. Check that its disk has room and may be written to. "
+            "Whatever was saved before is whole."
+        ) from cause
     finally:
-        if partial.is_dir():
-            shutil.rmtree(partial)
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
+
+
+def move(source: Path, target: Path) -> None:
+    """Windows refuses to replace a file that is open: in a reader or a virus scanner, or mapped by another run."""
+    for pause in _REPLACE_PAUSES:
+        try:
+            source.replace(target)
+            return
+        except PermissionError:
+            with suppress(OSError):
+                if checksum(source) == checksum(target):
+                    source.unlink()
+                    return
+            time.sleep(pause)
+    source.replace(target)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content)
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8", newline="\n")
+    write_bytes(path, text.encode(errors="backslashreplace"))  # a file's name need not be valid Unicode
+
+
+def unused_path(name: str | os.PathLike[str], unless_empty_folder: bool = False) -> Path:
+    """Where a user wants a result, if nothing is there yet."""
+    path = Path(name).expanduser()
+    if path.exists() and not (unless_empty_folder and path.is_dir() and not any(path.iterdir())):
+        raise UserError(f"{path} already exists, and nothing is overwritten. Name another --out, or delete it.")
+    return path
+
+
+@contextmanager
+def new_folder(name: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield a folder to fill, which appears under this name only once it is complete."""
+    folder = unused_path(name, unless_empty_folder=True).resolve()
+    with replacing(folder, durable=False) as partial:
+        partial.mkdir()
+        yield partial
+        if folder.exists():
+            folder.rmdir()
 
 
 def digest(*parts: object) -> str:
@@ -115,21 +167,27 @@ def cached_size(path: Path) -> int:
     return path.stat().st_size - _CHECKSUM_BYTES
 
 
+def write_cached(path: Path, content: bytes) -> None:
+    with caching(path) as partial:
+        partial.write_bytes(content)
+
+
 def read_cached(path: Path) -> bytes:
     return path.read_bytes()[:-_CHECKSUM_BYTES]
 
 
 def _evict(folder: Path) -> None:
     """Delete the least recently used files past the limit, and what killed processes left."""
-    # Another process may be deleting too, and Windows refuses while a file is mapped.
-    with suppress(OSError):
-        entries = [(path.stat(), path) for path in folder.iterdir()]
-        kept = 0
-        for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
-            kept += status.st_size
-            if path.suffix == ".partial":
-                expired = time.time() - status.st_mtime > _ABANDONED_SECONDS
-            else:
-                expired = kept > CACHE_BYTES_PER_KIND
-            if expired:
+    entries, kept = [], 0
+    for path in folder.iterdir():
+        with suppress(OSError):  # another process may be deleting too
+            entries.append((path.stat(), path))
+    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
+        kept, age = kept + status.st_size, time.time() - status.st_mtime
+        if (
+            age > _ABANDONED_SECONDS
+            if path.suffix == ".partial"
+            else age > _IN_USE_SECONDS and kept > CACHE_BYTES_PER_KIND
+        ):
+            with suppress(OSError):  # Windows refuses while it is mapped
                 path.unlink()

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from lmkiln.errors import UserError, reading
+from lmkiln.spec import LARGEST_VOCABULARY
 
 # Qwen 3.5's pattern, which llama.cpp knows as "qwen35". It keeps combining marks with their letters,
 # as Hindi and Thai need.
@@ -111,6 +112,7 @@ class Tokenizer:
         return cls(backend)
 
     def to_json(self) -> str:
+        self.size  # noqa: B018  # a damaged id would make the library allocate a slot for each one below it
         return str(self.backend.to_str())
 
     @cached_property
@@ -120,7 +122,10 @@ class Tokenizer:
     @cached_property
     def size(self) -> int:
         """One more than the highest id."""
-        return int(max(self.backend.get_vocab().values(), default=-1)) + 1
+        size = int(max(self.backend.get_vocab().values(), default=-1)) + 1
+        if size > LARGEST_VOCABULARY:
+            raise UserError(f"The tokenizer has the id {size - 1}, and the limit is {LARGEST_VOCABULARY:,}.")
+        return size
 
     @cached_property
     def start(self) -> int:

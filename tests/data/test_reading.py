@@ -5,11 +5,14 @@ import gzip
 import json
 import unicodedata
 
+import openpyxl
 import pytest
 from saved_files import as_parquet, delimited, workbook, written
 
 from lmkiln import UserError
-from lmkiln.data.documents import END, Source, stream_documents
+from lmkiln.data import files
+from lmkiln.data.documents import END, stream_documents
+from lmkiln.data.sources import Source
 
 PORTUGUESE = "Não há coração que não sinta a emoção de uma canção à noite.\nA avó pôs o pão na mesa — é verdade!\n" * 4
 VIETNAMESE = "Tiếng Việt là ngôn ngữ của người Việt và là ngôn ngữ chính thức tại Việt Nam.\n" * 4
@@ -68,10 +71,16 @@ FILES = {
     "padded title.csv": delimited([["Notes", "", ""], *([*row, ""] for row in GRID)]),
     "unnamed index.csv": delimited([["", "text"], *GRID[1:]]),
     "one column.csv": delimited([row[1:] for row in GRID]),
+    "wide title.csv": delimited([["Exported", "2024-03-09"], ["By", "the office"], *GRID]),
+    "joined.csv": delimited([*GRID[:3], GRID[0], *GRID[3:]]),
+    "columns.json": json.dumps({"id": dict(enumerate(range(5))), "text": dict(enumerate(TEXTS))}),
+    "lists.json": json.dumps({"id": list(range(5)), "text": TEXTS}),
+    "joined.jsonl": "".join(f"\ufeff{json.dumps(record)}\n" for record in RECORDS),
     "other name.csv": delimited([["n", "Nội dung"], *GRID[1:]]),
     "rows.jsonl": "\r\n\n".join(json.dumps(record, ensure_ascii=False) for record in RECORDS),
     "rows.jsonl.gz": gzip.compress("\n".join(map(json.dumps, RECORDS)).encode()),
     "list.json": json.dumps(RECORDS, indent=1),
+    "list.jsonl": json.dumps(RECORDS, indent=1),
     "strings.json": json.dumps(TEXTS),
     "wrapped.json": json.dumps({"version": 2, "data": RECORDS}),
     "lines.json": "\n".join(map(json.dumps, RECORDS)),
@@ -86,9 +95,48 @@ def test_tables(name, tmp_path):
 
 
 def test_numbers_and_dates_in_cells_read_as_they_are_shown(tmp_path):
-    cells = [7, 0.1 + 0.2, 12345678901234, datetime.date(2024, 3, 9), True]
+    cells = [7, 0.1 + 0.2, 12345678901234, datetime.date(2024, 3, 9), datetime.time(9, 30), True]
     path = written(tmp_path / "a.xlsx", workbook(only=[["text"], *([cell] for cell in cells)]))
-    assert documents(path) == ["7", "0.3", "12345678901234", "2024-03-09", "TRUE"]
+    assert documents(path) == ["7", "0.3", "12345678901234", "2024-03-09", "09:30", "TRUE"]
+
+
+@pytest.mark.parametrize(
+    ("value", "code", "shown"),
+    [
+        (0.15, "0%", "15%"),
+        (0.12345, "0.00%", "12.35%"),
+        (7, "000", "007"),
+        (2.5, "0", "3"),
+        (1.5, "0.0#", "1.5"),
+        (1250, '"$"#,##0.00', "$1,250.00"),
+        (-1250, "#,##0_);[Red](#,##0)", "(1,250)"),
+        (-3, "0.0", "-3.0"),
+        (25, "#,##0.00\\ [$€-407]", "25.00 €"),
+        (25, '_("$"* #,##0.00_);_("$"* \\(#,##0.00\\);_("$"* "-"??_);_(@_)', "$25.00"),
+        (3, '0" days"', "3 days"),
+        (7, "@", "7"),
+        (1200, "0.00E+00", "1200"),
+        (0.5, "# ?/?", "0.5"),
+        (1200, "#,##0,", "1200"),
+    ],
+)
+def test_a_number_keeps_its_cells_percent_sign_currency_and_zeros(value, code, shown, tmp_path):
+    book = openpyxl.Workbook()
+    book.active["B2"], book.active["B3"] = "text", value
+    book.active["B3"].number_format = code
+    book.save(tmp_path / "a.xlsx")
+    assert documents(tmp_path / "a.xlsx") == [shown]
+
+
+def test_a_single_column_keeps_its_unquoted_commas(tmp_path):
+    lines = ["Yes, we do", "No", "Red, green, or blue", "Maybe, later"]
+    assert documents(written(tmp_path / "a.csv", "\n".join(["Text", *lines]))) == lines
+
+
+def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "LONGEST_LINE", 2 << 20)
+    with pytest.raises(UserError, match="a line of over 2 MB"):
+        documents(written(tmp_path / "a.jsonl", "x" * (4 << 20)))
 
 
 @pytest.mark.parametrize(
@@ -96,6 +144,9 @@ def test_numbers_and_dates_in_cells_read_as_they_are_shown(tmp_path):
     [
         ("a.csv", "left,right\nsome words,more words\n", "--column: left, right"),
         ("a.csv", "id,text\n1,fine\n2,too, many\n3,fine\n", "line 3: 3 cells under 2"),
+        ("a.csv", "id,text\n1,too, many\n2,too, many\n3,fine\n", "line 2: 3 cells under 2"),
+        ("a.jsonl", '{"text": "\\ud800"}', "row 1: the text holds half"),
+        ("a.docx", "PK", "Save it as .txt"),
         ("a.csv", 'id,text\n1,"open\n2,fine\n', "line 2: a quote"),
         ("a.jsonl", '{"text": "a"}\n{"text": \n', "line 2"),
         ("a.jsonl", '{"text": ["a"]}\n', "holds a list"),
@@ -119,12 +170,18 @@ def test_a_column_can_be_named(tmp_path):
 
 
 def test_folders_and_globs_skip_what_is_not_text_and_count_it(tmp_path, caplog):
-    files = {"b.md": "# B", "sub/a.py": "x = 1", ".git/config": "secret", ".env": "secret", "model/lmkiln.json": "{}"}
-    files |= {"logo.png": b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "package.json": '{"name": "one", "main": "two"}'}
-    for name, content in files.items():
+    contents = {
+        "b.md": "# B",
+        "sub/a.py": "x = 1",
+        ".git/config": "secret",
+        ".env": "secret",
+        "model/lmkiln.json": "{}",
+    }
+    contents |= {"logo.png": b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "package.json": '{"name": "one", "main": "two"}'}
+    for name, content in contents.items():
         written(tmp_path / name, content)
     assert documents(tmp_path, tmp_path / "b.md") == ["# B", "x = 1"]
-    assert "Left out 2 of 4 files" in caplog.text
+    assert "Left out 4 items as hidden or not data" in caplog.text and "Left out 1 of 3 files" in caplog.text
     assert documents(tmp_path / "**" / "*.py") == ["x = 1"]
     with pytest.raises(UserError, match="no file or folder"):
         documents(tmp_path / "*.rst")

@@ -1,15 +1,16 @@
 import json
 
 import numpy as np
+import openpyxl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from saved_files import as_parquet, delimited, workbook, written
 
-from lmkiln import UserError
+from lmkiln import UserError, read_texts
 from lmkiln.data import examples, sheets
 from lmkiln.data.columns import Columns
-from lmkiln.data.documents import Source
+from lmkiln.data.sources import Source
 from lmkiln.data.spelling import folded, spellings
 
 PAIRS = [["Mã số là gì?", "007"], ["Is it known; or not?", "NA"], ["Two lines?", "one,\ntwo"]]
@@ -32,6 +33,8 @@ FILES = {
         faq=[["Hỏi đáp"], ["STT", "Câu hỏi", "Câu trả lời"], *([n, *pair] for n, pair in enumerate(PAIRS))],
         notes=[["to do"], ["more"]],
     ),
+    "titled.csv": delimited([["Our FAQ", "March 2024"], ["QUESTION ", " Answer:", "notes"], *PAIRS]),
+    "ragged.csv": delimited([["Question?", "Answer", "Notes", "Owner"], *PAIRS], delimiter=";"),
     "completion.jsonl": "\n".join(map(json.dumps, records("prompt", "completion"))),
     "instruction.parquet": as_parquet([record | {"context": ""} for record in records("instruction", "response")]),
     "input.json": json.dumps(records("input", "output")),
@@ -63,7 +66,7 @@ def test_other_headers_are_named_and_incomplete_rows_are_counted(tmp_path, caplo
     with pytest.raises(UserError, match="--question-column and --answer-column: kysymys, vastaus"):
         conversations(path)
     assert conversations(path, question="KYSYMYS", answer="2", context="none") == PAIRS
-    assert "Left out 1 rows" in caplog.text and "row 6" in caplog.text
+    assert "Left out 1 row " in caplog.text and "row 6" in caplog.text
     assert conversations(path, question="1", answer="2")[0] == ["Mã số là gì?\n\nMore", "007"]
 
 
@@ -91,3 +94,31 @@ def test_packing_keeps_each_example_whole_in_a_segment_of_its_own(lengths):
         (row,), own = np.unique(np.nonzero(batch.targets == index)[0]), batch.targets == index
         assert own.sum() == length and (batch.tokens[own] == index + 1).all()
         assert ((batch.segments[row] == batch.segments[own][0]) == own[row]).all()
+
+
+def test_a_merged_cell_answers_each_of_its_questions_and_hidden_sheets_are_counted(tmp_path, caplog):
+    book = openpyxl.Workbook()
+    for row in [["FAQ"], ["Question", "Answer"], ["Open?", "At nine"], ["When?"], ["Where?", "Here"]]:
+        book.active.append(row)
+    book.active.merge_cells("A1:B1")
+    book.active.merge_cells("B3:B4")
+    book.create_sheet("drafts").sheet_state = "hidden"
+    book.save(tmp_path / "a.xlsx")
+    assert conversations(tmp_path / "a.xlsx") == [["Open?", "At nine"], ["When?", "At nine"], ["Where?", "Here"]]
+    assert "Left out 1 hidden sheet" in caplog.text and "Left out 1 row above" in caplog.text
+
+
+def test_a_sheet_is_found_among_pictures_and_git_files(tmp_path, caplog):
+    written(tmp_path / "faq.csv", FILES["clean.csv"])
+    for name in ("a.png", "b.JPG", "pictures/c.svg", "leaflet.pdf", ".git/HEAD", "~$faq.xlsx"):
+        written(tmp_path / name, "<svg/>")
+    assert sheets.holds_conversations(Source.find(tmp_path), Columns())
+    assert conversations(tmp_path) == PAIRS and read_texts(tmp_path) == [question for question, _ in PAIRS]
+    assert "Left out 6 items" in caplog.text
+
+
+def test_rows_past_the_limit_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(sheets, "MOST_ROWS", 2)
+    for read in (conversations, read_texts):
+        with pytest.raises(UserError, match="limit of 2 "):
+            read(written(tmp_path / "a.csv", FILES["clean.csv"]))

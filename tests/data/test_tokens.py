@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from lmkiln.data import corpus, encoding, tokens
 from lmkiln.data.batches import TextBatches
-from lmkiln.data.documents import END, Source
+from lmkiln.data.documents import END
+from lmkiln.data.sources import Source
 from lmkiln.tokenizer import Tokenizer
 
 AWKWARD = st.lists(st.sampled_from([*"ab1 \n\t.'sé你\u00a0\u3000\u0301\u2028\x85à", "  ", "the", "<|endoftext|>"])).map(
@@ -21,7 +22,7 @@ AWKWARD = st.lists(st.sampled_from([*"ab1 \n\t.'sé你\u00a0\u3000\u0301\u2028\x
 def corpus_of(path, text, **options):
     path.write_text(text, encoding="utf-8")
     source = Source.find(path)
-    return corpus.read_corpus(source, corpus.fingerprint(source), **options)
+    return corpus.read_corpus(source, source.fingerprint(), **options)
 
 
 @pytest.fixture(scope="module")
@@ -119,3 +120,12 @@ def test_noise_respells_the_targets_without_changing_their_text():
     assert all(tokenizer.decode(row) in text for row in batch.targets.tolist())
     assert not set(batch.targets.ravel()) <= set(tokenizer.encode(text))
     assert 0.05 < (batch.tokens[:, 1:] != batch.targets[:, :-1]).mean() < 0.3
+
+
+def test_what_was_left_out_is_counted_again_when_the_cache_is_used(tmp_path, caplog, monkeypatch):
+    (tmp_path / "a.csv").write_text("id,text\n1,some words\n2,\n")
+    source = Source.find(tmp_path / "a.csv")
+    corpus.read_corpus(source, source.fingerprint())
+    monkeypatch.setattr(corpus, "stream_documents", None)
+    corpus.read_corpus(source, source.fingerprint())
+    assert caplog.text.count("Left out 1 row") == 2

@@ -2,25 +2,22 @@
 
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
 import lmkiln
 from lmkiln.cli.common import (
     Column,
-    Device,
-    Embedder,
     Encoding,
+    Hardware,
     Json,
+    Loading,
+    Matching,
     ModelName,
-    Plugin,
-    Precision,
-    SheetColumns,
-    Threads,
-    Threshold,
     print_json,
     printable,
 )
@@ -34,19 +31,13 @@ def chat(
     /,
     *,
     faq: str | None = None,
-    embedder: Embedder = None,
     invent: bool = False,
     system: str | None = None,
     max_tokens: int | None = None,
     temperature: float | None = None,
     seed: int | None = None,
-    threshold: Threshold = None,
-    columns: SheetColumns | None = None,
-    encoding: Encoding = None,
-    precision: Precision = None,
-    plugin: Plugin = None,
-    device: Device = "auto",
-    threads: Threads = None,
+    matching: Matching = Matching(),
+    loading: Loading = Loading(),
 ) -> None:
     """Talk with a model, or ask a sheet of questions and answers. /reset forgets the history; /quit or Ctrl-D ends.
 
@@ -74,15 +65,8 @@ def chat(
         raise lmkiln.UserError(
             "Name a model to write answers with." if faq else "Name a model, a --faq sheet, or both."
         )
-    sheet_options: dict[str, Any] = {"threshold": threshold, "encoding": encoding, "threads": threads} | asdict(
-        columns or SheetColumns()
-    )
-    sheet = lmkiln.load_faq(faq, embedder=embedder, **sheet_options) if faq else None
-    writer = (
-        lmkiln.load(model, precision=precision, plugin=plugin, device=device, threads=threads)
-        if model and (invent or not faq)
-        else None
-    )
+    sheet = matching.load(faq, loading) if faq else None
+    writer = loading.load(model) if model and (invent or not faq) else None
     if writer:
         writer.chat_format  # noqa: B018  # refuses a model that cannot chat, before the first question
     opening: list[Message] = [{"role": "system", "content": system}] if system else []
@@ -118,8 +102,9 @@ def chat(
 
 
 def _questions() -> Iterator[str]:
-    if sys.stdin.isatty() and sys.platform != "win32":
-        import readline  # noqa: F401  # gives input() editing and history
+    if sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401  # gives input() editing and history
     while True:
         try:
             line = input("\n> " if sys.stdin.isatty() else "").strip().removeprefix("\ufeff")
@@ -137,12 +122,9 @@ def match(
     /,
     *,
     queries: str | None = None,
-    embedder: Embedder = None,
     top: int = 3,
-    threshold: Threshold = None,
-    columns: SheetColumns | None = None,
-    encoding: Encoding = None,
-    threads: Threads = None,
+    matching: Matching = Matching(),
+    hardware: Hardware = Hardware(),
     as_json: Json = False,
 ) -> None:
     """Find the stored questions that are closest to a new one, with their answers and scores.
@@ -164,9 +146,8 @@ def match(
     """
     if (question is None) == (queries is None):
         raise lmkiln.UserError("Give either a question or --queries FILE.")
-    named = asdict(columns or SheetColumns())
-    asked = [question or ""] if queries is None else lmkiln.read_texts(queries, encoding=encoding)
-    sheet = lmkiln.load_faq(faq, embedder=embedder, threshold=threshold, encoding=encoding, threads=threads, **named)
+    asked = [question or ""] if queries is None else lmkiln.read_texts(queries, encoding=matching.encoding)
+    sheet = matching.load(faq, hardware)
     for result in sheet.match(asked, top=top):
         if as_json:
             print_json(asdict(result))
@@ -183,10 +164,7 @@ def embed(
     out: Path,
     column: Column = None,
     encoding: Encoding = None,
-    precision: Precision = None,
-    plugin: Plugin = None,
-    device: Device = "auto",
-    threads: Threads = None,
+    loading: Loading = Loading(),
 ) -> None:
     """Write a vector for each line of a text file, or each row of a table, as a NumPy file.
 
@@ -204,11 +182,10 @@ def embed(
     import numpy as np
 
     from lmkiln import storage
-    from lmkiln.checkpoint import refuse_existing
 
-    refuse_existing(out)
+    out = storage.unused_path(out)
     texts = lmkiln.read_texts(data, column=column, encoding=encoding)
-    vectors = lmkiln.load(model, precision=precision, plugin=plugin, device=device, threads=threads).embed(texts)
+    vectors = loading.load(model).embed(texts)
     with storage.replacing(out) as partial, partial.open("wb") as file:
         np.save(file, vectors)
     print(f"Saved {len(vectors):,} vectors of {vectors.shape[1]} values in {out}", file=sys.stderr)

@@ -2,16 +2,21 @@
 
 import json
 import sys
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
+
+import lmkiln
+
+if TYPE_CHECKING:
+    from lmkiln.match.faq import Faq
 
 ModelName = Annotated[
     str, Parameter(help="A folder that train wrote, a Hugging Face folder or hub id, or a .gguf file.")
 ]
-Device = Annotated[str, Parameter(help="auto, cpu, cuda or mps.")]
+Device = Annotated[str | None, Parameter(help="auto (the default), cpu, cuda or mps.")]
 Threads = Annotated[int | None, Parameter(help="CPU threads. By default, all the cores allowed.")]
 Precision = Annotated[
     Literal["int8", "int4", "bf16", "f32"] | None, Parameter(help="int8 by default on a CPU. f32 is exact.")
@@ -26,13 +31,30 @@ TrainSettings = Annotated[
     dict[str, str] | None, Parameter(name="--train", help="A training setting, such as `--train.lr 0.01`.")
 ]
 Text = Annotated[str, Parameter(allow_leading_hyphen=True)]
-Threshold = Annotated[float | None, Parameter(help="The score from which a match is good enough.")]
 Plugin = Annotated[Path | None, Parameter(help="A Python file of your own modules for the model. It is run.")]
-Embedder = Annotated[
-    str | None, Parameter(help="A model for matching: the multilingual MiniLM by default, or none for no download.")
-]
-
 _CONTROLS = dict.fromkeys(code for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t")
+
+
+@Parameter(name="*")
+@dataclass(frozen=True)
+class Hardware:
+    device: Device = None
+    threads: Threads = None
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+
+@Parameter(name="*")
+@dataclass(frozen=True)
+class Loading(Hardware):
+    """How to run a model."""
+
+    precision: Precision = None
+    plugin: Plugin = None
+
+    def load(self, model: str, **defaults: Any) -> "lmkiln.Model":
+        return lmkiln.load(model, **defaults | self.given())
 
 
 @Parameter(name="*")
@@ -46,10 +68,28 @@ class SheetColumns:
     "A column to put after each question, or none."
     label_column: str | None = None
     "A column of classes, in place of answers."
+    encoding: Encoding = None
+
+
+@Parameter(name="*")
+@dataclass(frozen=True)
+class Matching(SheetColumns):
+    """How to read a sheet, and match against it."""
+
+    embedder: str | None = None
+    "A model for matching: the multilingual MiniLM by default, or none for no download."
+    threshold: float | None = None
+    "The score from which a match is good enough."
+
+    def load(self, faq: str, hardware: Hardware, embedder: "lmkiln.Model | None" = None) -> "Faq":
+        options: dict[str, Any] = asdict(self) | {"embedder": embedder or self.embedder}
+        return lmkiln.load_faq(faq, **options, device=hardware.device or "auto", threads=hardware.threads)
 
 
 def text_or_stdin(text: str) -> str:
-    return sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if text == "-" else text
+    if text != "-":
+        return text
+    return sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n")
 
 
 def printable(text: str) -> str:

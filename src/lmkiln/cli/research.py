@@ -11,12 +11,12 @@ from lmkiln.cli.common import (
     Column,
     Device,
     Encoding,
+    Hardware,
     Json,
     ModelName,
     ModelSettings,
     Plugin,
     Text,
-    Threads,
     TrainSettings,
     print_json,
     text_or_stdin,
@@ -40,8 +40,7 @@ def compare(
     tokenizer: str | None = None,
     column: Column = None,
     encoding: Encoding = None,
-    device: Device = "auto",
-    threads: Threads = None,
+    hardware: Hardware = Hardware(),
     as_json: Json = False,
 ) -> None:
     """Find out whether a change beats the baseline by more than seed noise. Run it again to resume or extend it.
@@ -77,12 +76,12 @@ def compare(
     tokenizer
         A tokenizer.json file or a model whose tokenizer to reuse.
     """
-    given = {name: value for name, value in locals().items() if name not in ("variant", "sweep", "as_json")}
+    given = {name: value for name, value in locals().items() if name not in ("variant", "sweep", "hardware", "as_json")}
     try:
         rates = [float(rate) for rate in sweep.split(",")] if sweep else []
     except ValueError:
         raise lmkiln.UserError("--sweep takes multiples of the learning rates, such as 0.5,1,2.") from None
-    summary = lmkiln.compare(variants=variant or [], sweep=rates, **given)
+    summary = lmkiln.compare(variants=variant or [], sweep=rates, **given, **hardware.given())
     if as_json:
         print_json(summary)
         return
@@ -100,7 +99,7 @@ def inspect(
     layer: int | None = None,
     head: int | None = None,
     plugin: Plugin = None,
-    device: Device = "auto",
+    device: Device = None,
 ) -> None:
     """Look inside a model as it reads a text: attention, surprise, predictions by layer, and weights over depth.
 
@@ -120,11 +119,11 @@ def inspect(
         In a picture, show only this head.
     """
     from lmkiln.formats import open_checkpoint
-    from lmkiln.inspection.views import check_destination
+    from lmkiln.inspection.views import destination
     from lmkiln.runtime import Runtime
 
-    check_destination(out)
+    destination(out)
     opened = open_checkpoint(model)  # not `load`: the engine is not needed
-    loaded = lmkiln.Model(opened, Runtime.choose(opened.spec, None, device, None, plugin=plugin))
+    loaded = lmkiln.Model(opened, Runtime.choose(opened.spec, None, device or "auto", None, plugin=plugin))
     loaded.inspect(text_or_stdin(text)).save(out, layer, head)
     print(f"Saved {out}", file=sys.stderr)

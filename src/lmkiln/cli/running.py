@@ -9,15 +9,11 @@ from cyclopts import Parameter
 import lmkiln
 from lmkiln.cli.common import (
     Column,
-    Device,
-    Encoding,
     Json,
+    Loading,
     ModelName,
-    Plugin,
-    Precision,
     SheetColumns,
     Text,
-    Threads,
     print_json,
     printable,
     text_or_stdin,
@@ -39,10 +35,7 @@ def generate(
     seed: int | None = None,
     ignore_eos: bool = False,
     markers: bool = False,
-    precision: Precision = None,
-    plugin: Plugin = None,
-    device: Device = "auto",
-    threads: Threads = None,
+    loading: Loading = Loading(),
     as_json: Json = False,
 ) -> None:
     """Continue a prompt. Sampling settings default to the model's own.
@@ -77,7 +70,7 @@ def generate(
         Read markers that are spelt in the prompt as markers, not as text.
     """
     prompt = text_or_stdin(prompt)
-    stream = lmkiln.load(model, precision=precision, plugin=plugin, device=device, threads=threads).stream(
+    stream = loading.load(model).stream(
         prompt,
         max_tokens=max_tokens,
         temperature=temperature,
@@ -108,15 +101,13 @@ def evaluate(
     *data: Annotated[str, Parameter(required=True)],
     faq: str | None = None,
     column: Column = None,
-    columns: SheetColumns | None = None,
-    encoding: Encoding = None,
-    precision: Annotated[Precision, Parameter(help="f32 is the standard measure.")] = "f32",
-    plugin: Plugin = None,
-    device: Device = "auto",
-    threads: Threads = None,
+    columns: SheetColumns = SheetColumns(),
+    loading: Loading = Loading(),
     as_json: Json = False,
 ) -> None:
     """Measure a model on text, in bits per byte. Lower is better, and any two models can be compared.
+
+    It runs in f32, the standard measure, unless --precision says otherwise.
 
     On a table of scored pairs it gives the Spearman correlation of the model's cosines with the scores.
     With --faq it gives the share of a table's questions whose best match has the right answer.
@@ -133,16 +124,12 @@ def evaluate(
     faq
         A sheet to match against, with the model (or none) as the embedder.
     """
-    named = asdict(columns or SheetColumns())
-    loaded = (
-        None
-        if faq and model == "none"
-        else lmkiln.load(model, precision=precision, plugin=plugin, device=device, threads=threads)
-    )
+    named = asdict(columns)
+    loaded = None if faq and model == "none" else loading.load(model, precision="f32")
     if loaded and not faq:
-        scores = loaded.evaluate(data, column=column, encoding=encoding, **named)
+        scores = loaded.evaluate(data, column=column, **named)
     else:
-        scores = lmkiln.load_faq(faq or "", embedder=loaded or "none", encoding=encoding, **named).accuracy(data)
+        scores = lmkiln.load_faq(faq or "", embedder=loaded or "none", **named).accuracy(data)
     if as_json:
         print_json(scores)
         return

@@ -1,13 +1,15 @@
 """The command that serves a model."""
 
 import sys
-from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Annotated
 
 from cyclopts import Parameter
 
 import lmkiln
-from lmkiln.cli.common import Device, Embedder, Encoding, Plugin, Precision, SheetColumns, Threads, Threshold
+from lmkiln.cli.common import (
+    Loading,
+    Matching,
+)
 
 
 def serve(
@@ -15,18 +17,12 @@ def serve(
     /,
     *,
     faq: str | None = None,
-    embedder: Embedder = None,
     host: str = "127.0.0.1",
     port: int = 8000,
     api_key: Annotated[str | None, Parameter(env_var="LMKILN_API_KEY")] = None,
     allow_host: list[str] | None = None,
-    threshold: Threshold = None,
-    columns: SheetColumns | None = None,
-    encoding: Encoding = None,
-    precision: Precision = None,
-    plugin: Plugin = None,
-    device: Device = "auto",
-    threads: Threads = None,
+    matching: Matching = Matching(),
+    loading: Loading = Loading(),
 ) -> None:
     """Serve an OpenAI-compatible API and a web page, and print the address.
 
@@ -47,22 +43,16 @@ def serve(
     allow_host
         Another name that the server is reached by. Can be given several times.
     """
-    if model is None and faq is None and embedder in (None, "none"):
+    embedder = None if matching.embedder == "none" else matching.embedder
+    if not (model or faq or embedder):
         raise lmkiln.UserError("Name a model, a --faq sheet, an --embedder, or several of them.")
     from lmkiln.server import app
     from lmkiln.server.service import Service
 
     def open_service() -> Service:
-        served = (
-            lmkiln.load(model, precision=precision, plugin=plugin, device=device, threads=threads) if model else None
-        )
-        encoder = lmkiln.load(embedder, device=device, threads=threads) if embedder and embedder != "none" else None
-        named: dict[str, Any] = asdict(columns or SheetColumns()) | {
-            "threshold": threshold,
-            "encoding": encoding,
-            "threads": threads,
-        }
-        return Service(served, lmkiln.load_faq(faq, embedder=encoder or embedder, **named) if faq else None, encoder)
+        served = loading.load(model) if model else None
+        encoder = Loading(loading.device, loading.threads).load(embedder) if embedder else None
+        return Service(served, matching.load(faq, loading, encoder) if faq else None, encoder)
 
     def announce(address: str) -> None:
         print(address, flush=True)

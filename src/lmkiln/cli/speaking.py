@@ -7,7 +7,12 @@ from typing import Annotated
 from cyclopts import Parameter
 
 import lmkiln
-from lmkiln.cli.common import Device, Precision, Text, Threads, text_or_stdin
+from lmkiln.cli.common import (
+    Hardware,
+    Precision,
+    Text,
+    text_or_stdin,
+)
 
 
 def speak(
@@ -22,8 +27,7 @@ def speak(
     fine_temperature: float = 0.5,
     codec: str | None = None,
     precision: Annotated[Precision, Parameter(help="f32 is exact; int8 is about three times as fast.")] = "f32",
-    device: Device = "auto",
-    threads: Threads = None,
+    hardware: Hardware = Hardware(),
 ) -> None:
     """Say a text with Bark, into a WAV file. It needs the speech extra.
 
@@ -50,10 +54,10 @@ def speak(
     codec
         An EnCodec folder or hub id, for Suno's files, which have none.
     """
-    from lmkiln.checkpoint import refuse_existing
+    from lmkiln.storage import unused_path
 
-    refuse_existing(out)
-    speaker = lmkiln.load_speaker(model, codec=codec, precision=precision or "f32", device=device, threads=threads)
+    unused_path(out)
+    speaker = lmkiln.load_speaker(model, codec=codec, precision=precision or "f32", **hardware.given())
     speech = speaker.speak(
         text_or_stdin(text), voice, seed=seed, temperature=temperature, fine_temperature=fine_temperature
     )

@@ -10,12 +10,11 @@ from cyclopts import Parameter
 from lmkiln.cli import STARTED
 from lmkiln.cli.common import (
     Column,
-    Encoding,
+    Hardware,
     Json,
     ModelSettings,
     Plugin,
     SheetColumns,
-    Threads,
     TrainSettings,
     print_json,
     printable,
@@ -31,7 +30,7 @@ def train(
     steps: int | None = None,
     val: list[str] | None = None,
     seed: int | None = None,
-    resume: bool = False,
+    resume: bool | None = None,
     preset: str | None = None,
     size: str | None = None,
     config: Path | None = None,
@@ -43,10 +42,8 @@ def train(
     plugin: Plugin = None,
     tokenizer: str | None = None,
     column: Column = None,
-    columns: SheetColumns | None = None,
-    encoding: Encoding = None,
-    device: str | None = None,
-    threads: Threads = None,
+    columns: SheetColumns = SheetColumns(),
+    hardware: Hardware = Hardware(),
     as_json: Json = False,
 ) -> None:
     """Train a model on your text, or on a table of questions and answers.
@@ -89,17 +86,15 @@ def train(
         lm (the default) to write text or answers; embed to give texts vectors for matching.
     tokenizer
         A tokenizer.json file or a model whose tokenizer to reuse.
-    device
-        auto, cpu, cuda or mps.
     """
-    given = {name: value for name, value in locals().items() if name not in ("config", "columns", "as_json")}
-    from lmkiln.engine.sampler import sampler_library
+    given = {
+        name: value for name, value in locals().items() if name not in ("config", "columns", "hardware", "as_json")
+    }
     from lmkiln.training.options import Options
 
-    options = Options.gather(config, **given, **asdict(columns or SheetColumns()))
+    options = Options.gather(config, **given, **asdict(columns), **hardware.given())
     from lmkiln.training import run
 
-    sampler_library()  # compiles beside the run, if need be
     outcome = run.train(options, STARTED, _CLOSING_SECONDS, with_sample=not as_json)
     if outcome and as_json:
         print_json({"out": str(out)} | outcome.result)

@@ -4,7 +4,7 @@ Where a passage ends depends only on the bytes just before, so a text that occur
 twice. Passages are held out by their hash, which puts all copies on one side of the split.
 """
 
-import logging
+import json
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -15,11 +15,10 @@ import numpy as np
 import xxhash
 
 from lmkiln import storage
-from lmkiln.data.documents import END, Source, stream_documents
-from lmkiln.data.files import suffix
+from lmkiln.data.documents import END, stream_documents
+from lmkiln.data.sources import Source
 from lmkiln.errors import UserError
-
-log = logging.getLogger(__name__)
+from lmkiln.progress import remark, remarks
 
 Progress = Callable[[int], None]  # is told of each further count of bytes
 
@@ -32,11 +31,6 @@ _VALIDATION_BYTES = (1500, 200_000)
 
 def code_identity() -> list[bytes]:
     return storage.source_code("data", "tokenizer.py")
-
-
-def fingerprint(source: Source) -> str:
-    contents = [(suffix(path), storage.checksum(path)) for path, _ in source.files]
-    return storage.digest(contents, source.column, source.encoding)
 
 
 @dataclass(frozen=True)
@@ -94,18 +88,24 @@ def read_corpus(
     """Reading stops at `deadline` (by `time.monotonic`), or at the size where an earlier read stopped."""
     folder, name = storage.cache_folder("data"), storage.digest(identity, code_identity())
     path = folder / f"{name}-{limit}.text"
-    if not storage.is_cached(path):
+    said = folder / f"{storage.digest(name, source.files)}.remarks"
+    if storage.is_cached(path) and storage.is_cached(said):
+        for each in json.loads(storage.read_cached(said)):
+            remark(*each)
+    else:
         partial = folder / f"{name}-{time.monotonic_ns()}.text"
 
         def enough(size: int) -> bool:
             return time.monotonic() > deadline if limit is None else size >= limit
 
-        with storage.caching(partial) as writing, writing.open("wb") as file:
+        with storage.caching(partial) as writing, writing.open("wb") as file, remarks() as heard:
             size, complete = _write_corpus(file, stream_documents(source), enough, progress)
-        path = partial.replace(path if complete else folder / f"{name}-{size}.text")
+        path = path if complete else folder / f"{name}-{size}.text"
+        storage.move(partial, path)
+        storage.write_cached(said, json.dumps(heard).encode())
     corpus = Corpus.open(path)
     if corpus.size < 3:
-        names = ", ".join(str(file) for file, _ in source.files[:3])
+        names = ", ".join(map(str, source.paths[:3]))
         raise UserError(f"There is no text to learn from in {names}. It takes 2 bytes, and 100 KB to be of use.")
     return corpus
 

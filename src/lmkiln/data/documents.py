@@ -1,31 +1,19 @@
 """A user's files as one stream of documents."""
 
-import logging
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
-from lmkiln.data.files import NotText, Paths, find_files, read_text, suffix
-from lmkiln.data.tables import TABLE_SUFFIXES, TEXT_COLUMNS, Table, read_tables
+from lmkiln.data.cells import COLUMN_NAMES
+from lmkiln.data.files import NotText, read_text
+from lmkiln.data.sources import Source, some
+from lmkiln.data.tables import Table, is_table, read_tables
 from lmkiln.errors import UserError
-
-log = logging.getLogger(__name__)
+from lmkiln.progress import counted, remark
 
 END = b"\xff"  # follows each document; UTF-8 never holds this byte
-
-
-@dataclass(frozen=True)
-class Source:
-    """Files, and how to read them."""
-
-    files: tuple[tuple[Path, bool], ...]  # each with whether the user named it
-    column: str | None = None
-    encoding: str | None = None
-
-    @classmethod
-    def find(cls, data: Paths, column: str | None = None, encoding: str | None = None) -> "Source":
-        return cls(tuple(find_files(data).items()), column, encoding)
+Item = TypeVar("Item")
 
 
 class NoTextColumn(UserError):
@@ -39,7 +27,7 @@ def text_column(table: Table, name: str | None) -> str:
     sizes: Counter[str] = Counter()
     for row in table.sample:
         sizes.update({column: len(value) for column, value in row.cells.items() if isinstance(value, str)})
-    usual = table.find(column for column in TEXT_COLUMNS if sizes[column] >= 0.2 * sizes.total() > 0)
+    usual = table.find(column for column in COLUMN_NAMES["document"] if sizes[column] >= 0.2 * sizes.total() > 0)
     longest = next((column for column, size in sizes.most_common(1) if size >= 0.8 * sizes.total()), None)
     if (found := usual or longest or table.find(["text"])) is None:
         columns = ", ".join(table.columns[:30])
@@ -50,26 +38,32 @@ def text_column(table: Table, name: str | None) -> str:
     return found
 
 
-def stream_documents(source: Source) -> Iterator[bytes]:
-    """UTF-8 in pieces, with END after each file of text and each row of a table."""
+def read_files(
+    source: Source, of_table: Callable[[Table], Iterator[Item]], of_text: Callable[[Path, str | None], Iterator[Item]]
+) -> Iterator[Item]:
+    """What each table and each other file gives. One that holds no text is counted, unless the user named it."""
     skipped: list[Path] = []
-    has_prose = any(suffix(path) not in TABLE_SUFFIXES for path, _ in source.files)
-    announced: set[str] = set()
+    has_prose = not all(map(is_table, source.paths))
     for path, named in source.files:
         try:
-            if suffix(path) in TABLE_SUFFIXES:
+            if is_table(path):
                 for table in read_tables(path, source.encoding):
-                    yield from _table_documents(table, source.column, announced)
+                    yield from of_table(table)
             else:
-                yield from _file_document(path, source.encoding)
+                yield from of_text(path, source.encoding)
         except (NotText, NoTextColumn) as error:
             # Among source code or notes, a package.json is not a data set.
             if named or (isinstance(error, NoTextColumn) and not has_prose):
                 raise
             skipped.append(path)
     if skipped:
-        names = ", ".join(path.name for path in skipped[:3]) + (", ..." if len(skipped) > 3 else "")
-        log.warning(f"Left out {len(skipped)} of {len(source.files)} files that hold no text to read: {names}")
+        remark(f"Left out {len(skipped)} of {len(source.files)} files that hold no text to read: {some(skipped)}")
+
+
+def stream_documents(source: Source) -> Iterator[bytes]:
+    """UTF-8 in pieces, with END after each file of text and each row of a table."""
+    announced: set[str] = set()
+    return read_files(source, lambda table: _table_documents(table, source.column, announced), _file_document)
 
 
 def _file_document(path: Path, encoding: str | None) -> Iterator[bytes]:
@@ -84,16 +78,13 @@ def _file_document(path: Path, encoding: str | None) -> Iterator[bytes]:
 def _table_documents(table: Table, name: str | None, announced: set[str]) -> Iterator[bytes]:
     column, empty = text_column(table, name), 0
     if len(table.columns) > 1 and column not in announced:
-        log.info(f"Reading the column {column!r} of {table.name}.")
+        remark(f"Reading the column {column!r} of {table.name}.", routine=True)
         announced.add(column)
     for row in table.rows:
         text = table.text(row, column)
         if not text or text.isspace():
             empty += 1
-            continue
-        try:
+        else:
             yield text.encode() + END
-        except UnicodeEncodeError:
-            raise UserError(f"{table.name}, row {row.number}: the text holds half of a surrogate pair.") from None
     if empty:
-        log.warning(f"Left out {empty} rows of {table.name} that have no {column!r}.")
+        remark(f"Left out {counted(empty, 'row')} of {table.name} with no {column!r}.")

@@ -1,26 +1,18 @@
-"""Finding a user's files, and reading them as text."""
+"""Reading a user's file as text."""
 
 import codecs
-import glob
 import gzip
 import io
-import logging
-import os
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
 from lmkiln.errors import UserError, reading
+from lmkiln.progress import remark
 
-log = logging.getLogger(__name__)
-
-Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
-
+LONGEST_LINE = 1 << 27  # characters, where a line or cell is read whole
 _CHUNK = 1 << 20
-_SKIPPED_FOLDERS = {"__pycache__", "node_modules", "__MACOSX"}
-_SKIPPED_NAMES = {"thumbs.db", "desktop.ini"}
-_MODEL_MARKERS = {"lmkiln.json", "pyvenv.cfg"}  # a folder that holds one is not data
 
 
 class NotText(UserError):
@@ -30,39 +22,6 @@ class NotText(UserError):
 def suffix(path: Path) -> str:
     """The file's type, in lower case, looking through `.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def find_files(data: Paths) -> dict[Path, bool]:
-    """Each file once, in a fixed order, and whether the user named it (and not its folder or a pattern)."""
-    found: dict[Path, tuple[Path, bool]] = {}
-    for name in [data] if isinstance(data, str | os.PathLike) else data:
-        path = Path(name).expanduser()
-        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-        if not matches:
-            raise UserError(f"There is no file or folder {name}.")
-        files = [file for match in matches for file in (_walk(match) if match.is_dir() else [match])]
-        if not files:
-            raise UserError(f"There are no files in {name}.")
-        for file in files:
-            if not file.is_file():
-                raise UserError(f"{file} is a pipe or a device. Save its text to a file first.")
-            found.setdefault(file.resolve(), (file, file == path))
-    if not found:
-        raise UserError("Name at least one file or folder of data.")
-    return dict(found.values())
-
-
-def _walk(folder: Path) -> Iterator[Path]:
-    """Hidden files, tools' folders and models are left out."""
-    for parent, folders, names in os.walk(folder):
-        if _MODEL_MARKERS & set(names) and Path(parent) != folder:
-            folders.clear()
-            continue
-        folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in _SKIPPED_FOLDERS)
-        for name in sorted(names):
-            path = Path(parent, name)
-            if not name.startswith((".", "~$")) and name.lower() not in _SKIPPED_NAMES and path.is_file():
-                yield path
 
 
 def open_bytes(path: Path) -> IO[bytes]:
@@ -82,7 +41,7 @@ def _detect_encoding(path: Path) -> str:
     if encoding is None:
         raise NotText(f"{path} is not text. If it is, name its encoding with --encoding.")
     if not encoding.lower().startswith(("utf", "ascii")):  # only these are certain
-        log.info(f"Reading {path} as {encoding}. If that is wrong, name the encoding with --encoding.")
+        remark(f"Reading {path} as {encoding}. If that is wrong, name the encoding with --encoding.")
     return encoding
 
 
@@ -121,9 +80,11 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
     unfinished: list[str] = []
     for piece in read_text(path, encoding):
         *lines, rest = piece.split("\n")
-        for line in lines:
-            yield "".join([*unfinished, line, "\n"])
-            unfinished.clear()
+        if lines:
+            lines[0], unfinished = "".join([*unfinished, lines[0]]), []
+        yield from (line + "\n" for line in lines)
         unfinished.append(rest)
+        if sum(map(len, unfinished)) > LONGEST_LINE:
+            raise UserError(f"{path} has a line of over {LONGEST_LINE >> 20} MB.")
     if any(unfinished):
         yield "".join(unfinished)

@@ -1,19 +1,20 @@
 """Tables of questions and answers, of conversations, and of texts that are alike."""
 
 import json
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from lmkiln.chat import Message, checked_messages
+from lmkiln.data.cells import Row
 from lmkiln.data.columns import Columns, missing_columns
-from lmkiln.data.documents import Source, text_column
+from lmkiln.data.documents import read_files, text_column
 from lmkiln.data.files import read_lines, suffix
-from lmkiln.data.tables import TABLE_SUFFIXES, Row, Table, read_tables
+from lmkiln.data.sources import Source, some
+from lmkiln.data.tables import Table, is_table, read_tables
 from lmkiln.errors import UserError
-
-log = logging.getLogger(__name__)
+from lmkiln.progress import counted, remark, remarks
 
 MOST_ROWS = 2_000_000
 _SPEAKERS = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "developer": "system"}
@@ -21,35 +22,39 @@ _ENTAILMENT = {"entailment": 1.0, "neutral": 0.5, "contradiction": 0.0}
 
 
 def tables(source: Source) -> Iterator[Table]:
-    others = [path for path, _ in source.files if suffix(path) not in TABLE_SUFFIXES]
+    others = [path for path in source.paths if not is_table(path)]
     for path, named in source.files:
-        if path not in others:
+        if is_table(path):
             yield from read_tables(path, source.encoding)
         elif named or len(others) == len(source.files):
             raise UserError(f"{path} is not a table. Use CSV, TSV, xlsx, JSON, JSON Lines or Parquet.")
     if others:
-        log.warning(f"Left out {len(others)} files that are not tables, such as {others[0].name}.")
+        remark(f"Left out {counted(len(others), 'file')} of other kinds than tables: {some(others)}")
+
+
+def _first_tables(source: Source) -> list[Table]:
+    """Those of the first file, only to see their columns. None, if tables are the lesser part by number and size."""
+    signs = [1 if is_table(path) else -1 for path in source.paths]
+    if sum(signs) < 0 and sum(sign * path.stat().st_size for sign, path in zip(signs, source.paths, strict=True)) < 0:
+        return []
+    for path in sorted(filter(is_table, source.paths), key=lambda path: suffix(path) == ".json"):  # may be settings
+        with remarks(quiet=True):
+            return list(read_tables(path, source.encoding))
+    return []
 
 
 def holds_conversations(source: Source, columns: Columns) -> bool:
-    """Whether the first table has questions and answers or messages, and the user has not named a text column."""
-    mostly_tables = 2 * sum(suffix(path) in TABLE_SUFFIXES for path, _ in source.files) >= len(source.files)
-    if source.column is not None or not (mostly_tables or columns.question or columns.answer):
-        return False
-    for path, named in source.files:
-        if suffix(path) in TABLE_SUFFIXES and (named or suffix(path) != ".json" or len(source.files) == 1):
-            for table in read_tables(path, source.encoding):
-                if columns.find(table, "messages") or columns.question_and_answer(table):
-                    return True
-            return False
-    return bool(columns.question or columns.answer)
+    """Whether the data is questions and answers or messages, and the user has not named a text column."""
+    if source.column is not None or columns.question or columns.answer:
+        return source.column is None
+    return any(columns.find(table, "messages") or columns.question_and_answer(table) for table in _first_tables(source))
 
 
 def _filled(
     table: Table, needed: Sequence[str], meaning: str, so_far: Sequence[Any]
 ) -> Iterator[tuple[Row, list[str]]]:
     """The rows that have all the needed cells. Says how the table is read, and counts the other rows."""
-    log.info(f"Reading {table.name}: {meaning}.")
+    remark(f"Reading {table.name}: {meaning}.", routine=True)
     incomplete = []
     for row in table.rows:
         cells = [table.text(row, column).strip() for column in needed]
@@ -61,7 +66,9 @@ def _filled(
             incomplete.append(row.number)
     if incomplete:
         lacking = " or ".join(map(repr, needed))
-        log.warning(f"Left out {len(incomplete)} rows of {table.name} with no {lacking}, from row {incomplete[0]}.")
+        remark(
+            f"Left out {counted(len(incomplete), 'row')} of {table.name} with no {lacking}, from row {incomplete[0]}."
+        )
 
 
 def _usable(source: Source, found: Sequence[Any], unusable: Sequence[Table]) -> None:
@@ -69,9 +76,9 @@ def _usable(source: Source, found: Sequence[Any], unusable: Sequence[Table]) -> 
     if unusable and not found:
         raise missing_columns(unusable[0])
     for table in unusable:
-        log.warning(f"Left out {table.name}, whose columns are others: {', '.join(table.columns[:5])}.")
+        remark(f"Left out {table.name}, whose columns are others: {', '.join(table.columns[:5])}.")
     if not found:
-        raise UserError(f"There are no complete rows in {source.files[0][0]}.")
+        raise UserError(f"There are no complete rows in {source.paths[0]}.")
 
 
 def read_conversations(source: Source, columns: Columns) -> list[list[Message]]:
@@ -148,14 +155,18 @@ class Pairs:
 
 def read_pairs(source: Source, columns: Columns) -> Pairs | None:
     """None if the files hold something else."""
+
+    def sides(table: Table) -> tuple[str | None, str | None]:
+        return columns.find(table, "first") or table.find(["query"]), columns.find(table, "second")
+
+    if not any(all(sides(table)) for table in _first_tables(source)[:1]):
+        return None
     rows: list[list[str]] = []
     scores = []
-    for table in tables(source) if all(suffix(path) in TABLE_SUFFIXES for path, _ in source.files) else ():
-        first, second = columns.find(table, "first") or table.find(["query"]), columns.find(table, "second")
+    for table in tables(source):
+        first, second = sides(table)
         if not (first and second):
-            if rows:
-                raise UserError(f"{table.name} does not hold pairs, as the tables before it do.")
-            return None
+            raise UserError(f"{table.name} does not hold pairs, as other tables here do.")
         score = columns.find(table, "score") or columns.find(table, "label")
         meaning = f"pairs in {first!r} and {second!r}" + f", scored in {score!r}" * bool(score)
         for row, cells in _filled(table, [first, second, *([score] if score else [])], meaning, rows):
@@ -176,15 +187,16 @@ def _score(cell: str, place: str) -> float:
     return score
 
 
-def read_texts(source: Source, columns: Columns) -> list[str]:
+def read_texts(source: Source) -> list[str]:
     """A text for each row of a table and each line of another file. Only blank lines and rows are left out."""
-    texts: list[str] = []
-    for path, _ in source.files:
-        if suffix(path) not in TABLE_SUFFIXES:
-            texts += filter(None, map(str.strip, read_lines(path, source.encoding)))
-            continue
-        for table in read_tables(path, source.encoding):
-            column = (source.column is None and columns.find(table, "question")) or text_column(table, source.column)
-            log.info(f"Reading the column {column!r} of {table.name}.")
-            texts += (table.text(row, column).strip() for row in table.rows)
+
+    def of_table(table: Table) -> Iterator[str]:
+        column = (source.column is None and Columns().find(table, "question")) or text_column(table, source.column)
+        remark(f"Reading the column {column!r} of {table.name}.", routine=True)
+        return (table.text(row, column).strip() for row in table.rows)
+
+    lines = read_files(source, of_table, lambda *file: filter(None, map(str.strip, read_lines(*file))))
+    texts = list(islice(lines, MOST_ROWS + 1))
+    if len(texts) > MOST_ROWS:
+        raise UserError(f"{some(source.paths)}: there are more than the limit of {MOST_ROWS:,} texts.")
     return texts

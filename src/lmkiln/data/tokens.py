@@ -54,8 +54,7 @@ def train_tokenizer(corpus: Corpus, among: np.ndarray, size: int) -> Tokenizer:
         sample = corpus.spread(among, min(1.0, max(2e6, size * _SAMPLE_BYTES_PER_ID) / corpus.size), run=8)
         text = b"".join(corpus.read(sample)).replace(END, b"\n").decode()
         lines = re.findall(r"(?s).{1,1500}[^ ]{0,200}", text)  # many short texts keep all cores busy
-        with storage.caching(path) as partial:
-            partial.write_bytes(Tokenizer.train(lines, size).to_json().encode())
+        storage.write_cached(path, Tokenizer.train(lines, size).to_json().encode())
     return Tokenizer.from_json(storage.read_cached(path).decode())
 
 

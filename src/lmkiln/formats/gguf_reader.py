@@ -92,12 +92,13 @@ def read_gguf(path: Path) -> Checkpoint:
             name: fields.get(f"general.sampling.{_SAMPLING_KEYS.get(name, name)}") for name in Sampling.model_fields
         }
         sampling = Sampling().replace(**{name: value and round(value, 6) for name, value in given.items()})
+        manifest = validated(Manifest, {"model": spec, "markers": tokenizer.markers, "sampling": sampling}, str(path))
 
     def read(name: str) -> np.ndarray:
         return reorder_rotary(architecture, spec, name, theirs.read(name), writing=False)
 
     weights = ARCHITECTURES[architecture].to_ours(spec, Weights(theirs.shapes, read, theirs.identity), path)
-    return Checkpoint(str(path), Manifest(model=spec, markers=tokenizer.markers, sampling=sampling), tokenizer, weights)
+    return Checkpoint(str(path), manifest, tokenizer, weights)
 
 
 def _spec(architecture: str, fields: dict[str, Any], theirs: Weights, path: Path) -> Spec:

@@ -1,6 +1,5 @@
 """Writing a GGUF file that stock llama.cpp loads."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +9,13 @@ from gguf import GGMLQuantizationType as Format
 from gguf import LlamaFileType, TokenType
 
 from lmkiln import storage
-from lmkiln.checkpoint import Checkpoint, refuse_existing
+from lmkiln.checkpoint import Checkpoint
 from lmkiln.errors import UserError, unknown
 from lmkiln.formats import model_card
 from lmkiln.formats.families import refuse_inexpressible, stock_family
 from lmkiln.formats.gguf_common import ARCHITECTURES, PRE_TOKENIZERS, SIZE_KEYS, eps_key, reorder_rotary
 from lmkiln.formats.names import with_zero_biases
 from lmkiln.tokenizer import GPT2_PATTERN, Tokenizer
-
-log = logging.getLogger(__name__)
 
 _FORMATS = {
     "f32": (Format.F32, LlamaFileType.ALL_F32),
@@ -27,14 +24,14 @@ _FORMATS = {
     "q8_0": (Format.Q8_0, LlamaFileType.MOSTLY_Q8_0),
     "q4_0": (Format.Q4_0, LlamaFileType.MOSTLY_Q4_0),
 }
-_SYNONYMS = {"int8": "q8_0", "int4": "q4_0", "float32": "f32", "float16": "f16"}
+_SYNONYMS = {"int8": "q8_0", "int4": "q4_0"}
 
 
 def write_gguf(checkpoint: Checkpoint, out: Path, precision: str) -> None:
     precision = _SYNONYMS.get(precision.lower(), precision.lower())
     if precision not in _FORMATS:
         raise unknown("precision for GGUF", precision, [*_FORMATS, "int8", "int4"])
-    refuse_existing(out)
+    out = storage.unused_path(out)
     spec, architecture = checkpoint.spec, stock_family(checkpoint.spec)
     needs: dict[str, tuple[Any, ...]] = {"rotary_gain": (1,)}
     if architecture == "gpt2":

@@ -29,8 +29,7 @@ def fetch(model_id: str) -> Path:
     if not any(folder.glob("model*.safetensors")):
         folder = _download(model_id, [*_SETTINGS, "pytorch_model*.bin"])
     if any(folder.glob("*model*.safetensors")) or any(folder.glob("*.bin")):
-        with storage.caching(record) as partial:
-            partial.write_bytes("\n".join(map(str, [folder, *folder.rglob("*")])).encode())
+        storage.write_cached(record, "\n".join(map(str, [folder, *folder.rglob("*")])).encode())
     return folder
 
 

@@ -12,7 +12,7 @@ from lmkiln.errors import UserError, reading
 from lmkiln.formats import names
 from lmkiln.formats.families import Config, refuse_settings, spec_from_config
 from lmkiln.sampling import Sampling
-from lmkiln.spec import Spec
+from lmkiln.spec import LARGEST_VOCABULARY, Spec
 from lmkiln.tokenizer import END_OF_TEXT, GPT2_PATTERN, Markers, Tokenizer
 from lmkiln.weights import Weights, open_safetensors
 
@@ -121,7 +121,7 @@ def read_tokenizer(folder: Path, config: Config) -> Tokenizer:
         if given is None and spelling:
             given = backend.token_to_id(spelling["content"] if isinstance(spelling, dict) else spelling)
         tokens = given if isinstance(given, list) else [] if given is None else [given]
-        return [token for token in tokens if 0 <= token < config.get("vocab_size", 1 << 22)]
+        return [token for token in tokens if 0 <= token < config.get("vocab_size", LARGEST_VOCABULARY)]
 
     template = settings.get("chat_template")
     if (folder / "chat_template.jinja").exists():

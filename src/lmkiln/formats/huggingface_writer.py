@@ -7,8 +7,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from lmkiln import checkpoint as folders
-from lmkiln.checkpoint import Checkpoint
+from lmkiln import storage
+from lmkiln.checkpoint import Checkpoint, write_tensors
 from lmkiln.errors import unknown
 from lmkiln.formats import model_card, names
 from lmkiln.formats.families import config_from_spec, spec_from_config
@@ -47,9 +47,9 @@ def write_huggingface(checkpoint: Checkpoint, out: Path, precision: str) -> None
     texts |= {"tokenizer.json": tokenizer.to_json(), "README.md": model_card.markdown(checkpoint)}
     if markers.chat_template:
         texts["chat_template.jinja"] = markers.chat_template
-    with folders.new_folder(out) as folder:
+    with storage.new_folder(out) as folder:
         for name, text in texts.items():
-            (folder / name).write_text(text, encoding="utf-8", newline="\n")
+            storage.write_text(folder / name, text)
         theirs = layout.to_theirs(stock, with_zero_biases(stock, checkpoint.weights))
         tensors = {name: tensor.astype(_DTYPES[precision], copy=False) for name, tensor in theirs}
-        folders.write_tensors(folder / "model.safetensors", tensors, {"format": "pt"})
+        write_tensors(folder / "model.safetensors", tensors, {"format": "pt"})

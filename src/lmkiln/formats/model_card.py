@@ -4,7 +4,7 @@ from lmkiln.checkpoint import Checkpoint
 
 
 def facts(checkpoint: Checkpoint) -> dict[str, str]:
-    spec, training = checkpoint.spec, checkpoint.manifest.training or {}
+    spec = checkpoint.spec
     found = {
         "Parameters": f"{spec.num_parameters():,}",
         "Shape": f"{spec.layers} layers, width {spec.width}, {spec.heads} heads",
@@ -12,12 +12,12 @@ def facts(checkpoint: Checkpoint) -> dict[str, str]:
         "Vocabulary": f"{spec.vocab_size:,} tokens",
         "Chat template": "yes" if checkpoint.tokenizer.markers.chat_template else "no",
     }
-    if result := training.get("result"):
-        found["Training"] = f"{result['tokens']:,} tokens in {result['steps']:,} steps, {result['seconds']:.0f} s"
-        if "val_bits_per_byte" in result:
-            found["Validation"] = f"{result['val_bits_per_byte']:.3f} bits per byte"
-        elif "val_loss" in result:
-            found["Validation"] = f"loss {result['val_loss']:.3f}"
+    if result := checkpoint.manifest.result:
+        found["Training"] = f"{result.tokens:,} tokens in {result.steps:,} steps, {result.seconds:.0f} s"
+        if result.val_bits_per_byte is not None:
+            found["Validation"] = f"{result.val_bits_per_byte:.3f} bits per byte"
+        elif result.val_loss is not None:
+            found["Validation"] = f"loss {result.val_loss:.3f}"
     return found
 
 

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from lmkiln import storage
-from lmkiln.checkpoint import refuse_existing
 from lmkiln.errors import UserError
 from lmkiln.inspection.capture import Capture
 from lmkiln.spec import Spec
@@ -23,10 +22,10 @@ _THUMBNAIL = 40
 STATIC = files("lmkiln.inspection") / "static"
 
 
-def check_destination(path: Path) -> None:
-    if path.suffix.lower() not in (".html", ".htm", ".png"):
+def destination(path: str | PathLike[str]) -> Path:
+    if Path(path).suffix.lower() not in (".html", ".htm", ".png"):
         raise UserError(f"{path} must end in .html or .png.")
-    refuse_existing(path)
+    return storage.unused_path(path)
 
 
 def _packed(weights: np.ndarray) -> str:
@@ -114,7 +113,7 @@ class Inspection(Capture):
 
     def save(self, path: str | PathLike[str], layer: int | None = None, head: int | None = None) -> None:
         """Write a new .html or .png file. A picture can be narrowed to one `layer` or `head`."""
-        check_destination(path := Path(path))
+        path = destination(path)
         if path.suffix.lower() != ".png":
             storage.write_text(path, self.to_html())
             return

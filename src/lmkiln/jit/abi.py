@@ -13,7 +13,6 @@ import numpy as np
 LANES = 16  # values in a vector, on every CPU: LLVM splits it over narrower registers
 
 F32: TypeAlias = Annotated[Any, "f32"]
-F16: TypeAlias = Annotated[Any, "f16"]
 I32: TypeAlias = Annotated[Any, "i32"]
 I64: TypeAlias = Annotated[Any, "i64"]
 Bytes: TypeAlias = Annotated[Any, "i8"]

@@ -47,8 +47,10 @@ def _hide_all_but_entries(module: Any) -> None:
 
 def main(name: str, real: str, path: str) -> None:
     code = current_target().machine().emit_object(compile_module(name, real))
-    with storage.caching(Path(path)) as partial:
-        partial.write_bytes(code)
+    try:
+        storage.write_cached(Path(path), code)
+    except storage.WriteFailed as error:
+        sys.exit(str(error))
 
 
 if __name__ == "__main__":

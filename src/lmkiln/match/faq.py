@@ -9,9 +9,8 @@ from typing import overload
 import numpy as np
 
 from lmkiln.data.columns import Columns
-from lmkiln.data.documents import Source
-from lmkiln.data.files import Paths
 from lmkiln.data.sheets import read_answered
+from lmkiln.data.sources import Paths, Source, as_list, find_files
 from lmkiln.data.spelling import folded
 from lmkiln.errors import UserError
 from lmkiln.match.accents import Accents
@@ -64,7 +63,7 @@ class _Sheet:
             self.rows_by_key.setdefault(key, []).append(row)
         self.lexical = lexical_index(keys)
         if embedder is not None:
-            paths = [str(path.resolve()) for path, _ in source.files]
+            paths = [str(path.resolve()) for path in source.paths]
             self.vectors = question_vectors(embedder, [_composed(question) for question in self.questions], paths)
             self.accents = Accents(text for row in rows for text in row)
 
@@ -81,7 +80,7 @@ class Faq:
     ) -> None:
         self.embedder = embedder
         self.threshold = threshold if threshold is not None else THRESHOLD if embedder else LEXICAL_THRESHOLD
-        self._data, self._columns, self._encoding = data, columns, encoding
+        self._data, self._columns, self._encoding = as_list(data), columns, encoding
         self._version: list[str] = []
         self._lock = threading.Lock()
         self._current()
@@ -91,9 +90,9 @@ class Faq:
 
     def _current(self) -> _Sheet:
         with self._lock:
-            source = Source.find(self._data, encoding=self._encoding)
-            version = [file_identity(path) for path, _ in source.files]
+            version = list(map(file_identity, find_files(self._data)[0]))
             if version != self._version:
+                source = Source.find(self._data, encoding=self._encoding)
                 self._sheet, self._version = _Sheet(source, self._columns, self.embedder), version
             return self._sheet
 

@@ -1,7 +1,6 @@
 """What the server does for each kind of request."""
 
 import base64
-import json
 import time
 from collections.abc import Callable
 from dataclasses import asdict
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 
 from anyio import CapacityLimiter, to_thread
 
+from lmkiln.checkpoint import curve, read_metrics
 from lmkiln.engine import reading
 from lmkiln.engine.request import TokenScore, score_token
 from lmkiln.formats import model_card
@@ -59,11 +59,8 @@ class Service:
     def about(self) -> dict[str, Any]:
         """What the page needs to lay itself out."""
         model, shown = self.model, self.model or self.embedder
-        metrics = Path(shown.name, "metrics.jsonl") if shown and shown.checkpoint.manifest.training else None
-        records = (
-            [json.loads(line) for line in metrics.read_text().splitlines()] if metrics and metrics.exists() else []
-        )
-        curves = {key: [(each["tokens"], each[key]) for each in records if key in each] for key in ("loss", "val_loss")}
+        metrics = read_metrics(Path(shown.name)) if shown and shown.checkpoint.manifest.training else []
+        curves = {key: curve(metrics, key) for key in ("loss", "val_loss")}
         return {
             "name": shown.short_name if shown else "Questions and answers",
             "writes": self.driver is not None,

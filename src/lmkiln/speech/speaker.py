@@ -5,12 +5,10 @@ import threading
 import wave
 from dataclasses import dataclass
 from os import PathLike
-from pathlib import Path
 
 import numpy as np
 
 from lmkiln import storage
-from lmkiln.checkpoint import refuse_existing
 from lmkiln.engine.sampler import Sampler, Workspace
 from lmkiln.errors import UserError
 from lmkiln.progress import Update, progress_bar
@@ -34,8 +32,7 @@ class Speech:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a new 16-bit WAV file."""
-        refuse_existing(Path(path))
-        with storage.replacing(Path(path)) as partial, wave.open(str(partial), "wb") as file:
+        with storage.replacing(storage.unused_path(path)) as partial, wave.open(str(partial), "wb") as file:
             file.setparams((1, 2, self.sample_rate, len(self.samples), "NONE", ""))
             file.writeframes(np.rint(self.samples.clip(-1, 1) * 32767).astype("<i2").tobytes())
 

@@ -17,8 +17,8 @@ def open_voice(name: str, model_folder: Path) -> Voice:
     """An .npz file, or a name such as v2/en_speaker_6 from the model's folder or from the hub."""
     with reading(name, "a Bark voice"):
         if name.lower().endswith(".npz"):
-            with np.load(name) as file:
-                arrays = [file[part] for part in _PARTS]
+            with np.load(Path(name).expanduser()) as file:
+                arrays = [np.asarray(file[part]) for part in _PARTS]
         elif re.fullmatch(r"(\w+/)?\w+", name):
             files = [f"speaker_embeddings/{name}_{part}.npy" for part in _PARTS]
             local = (model_folder / files[0]).exists()

@@ -3,14 +3,17 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_validator
 
 from lmkiln import storage
+from lmkiln.checkpoint import Result
 from lmkiln.errors import UserError, validated
 from lmkiln.presets import make_spec
 from lmkiln.spec import Spec
+from lmkiln.study.statistics import MOST_SEEDS
+from lmkiln.training.job import DataPlan
 from lmkiln.training.memory import Machine
 from lmkiln.training.plan import Brief, choose_settings
 from lmkiln.training.settings import TrainSettings, normalise_keys
@@ -19,13 +22,14 @@ FORMAT_VERSION = 1
 # Deep enough for ideas about depth to show.
 LADDER = ((8, 64), (8, 96), (8, 128), (8, 192), (8, 256), (9, 384), (12, 512), (12, 768), (16, 1024))
 SHAPE = ("layers", "width", "heads", "context", "vocab_size")
+_NAME = r"\w[\w.+-]{0,39}"
 _SWEEP_SEED = 1_000_003  # no reported run has it
 
 
 class Variant(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    name: str
+    name: str = Field(pattern=f"^{_NAME}$")  # also a folder's
     preset: str | None = None
     model: dict[str, str] = {}
     train: dict[str, str] = {}
@@ -36,7 +40,7 @@ class Variant(BaseModel):
     def parse(cls, text: str) -> "Variant":
         """From NAME, or NAME:key=value,key=value."""
         name, _, listed = text.partition(":")
-        if not re.fullmatch(r"\w[\w.+-]{0,39}", name):
+        if not re.fullmatch(_NAME, name):
             raise UserError(f"A variant starts with a short name, as in gated:model.residual=gated; not {text!r}.")
         fields: dict[str, Any] = {"model": {}, "train": {}}
         for change in filter(None, listed.split(",")):
@@ -69,6 +73,16 @@ class Variant(BaseModel):
         ]
 
 
+class Score(Result):
+    """How one run ended."""
+
+    bits_per_byte: float | None  # None if it diverged
+    untrained_bits_per_byte: float
+    curve: list[tuple[int, float, float]]  # tokens, seconds, bits per byte
+    tokens_per_second: float
+    peak_memory: int
+
+
 class Design(BaseModel):
     """Chosen once, when the study begins."""
 
@@ -77,15 +91,20 @@ class Design(BaseModel):
     format_version: int = FORMAT_VERSION
     asked: dict[str, str]
     fingerprint: str
-    data: dict[str, Any]
-    data_tokens: int
+    data: DataPlan
+    data_tokens: PositiveInt
     machine: Machine
     preset: str
     model: dict[str, Any]  # the sizes, and what the user fixed for all variants
     train: dict[str, Any]  # likewise, with the budget
-    sweep: list[float]
+    sweep: list[Annotated[float, Field(gt=0, lt=1e4)]]
     variants: list[Variant] = []
-    seeds: int = 0
+    seeds: int = Field(default=0, ge=0, le=MOST_SEEDS)
+
+    @field_validator("train")
+    @classmethod
+    def _typed(cls, train: dict[str, Any]) -> dict[str, Any]:
+        return TrainSettings(**train).model_dump(include={*train, "batch_size"})
 
     def spec(self, variant: Variant) -> Spec:
         return make_spec(variant.preset or self.preset, **self.model | variant.model)

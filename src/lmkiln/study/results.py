@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from statistics import fmean, median
 from typing import Any
 
-from lmkiln.progress import duration, quantity
+from lmkiln.progress import counted, duration, quantity
+from lmkiln.study.design import Score
 from lmkiln.study.statistics import ALPHA, MOST_SEEDS, paired
-from lmkiln.study.study import Result, Run, Study
+from lmkiln.study.study import Run, Study
 
 COLUMNS = (
     "variant",
@@ -23,16 +24,16 @@ COLUMNS = (
 _LONGEST_REACH = 3  # doublings; the half-budget runs say nothing about more
 
 
-def _scores(results: Sequence[Result]) -> list[float]:
+def _scores(results: Sequence[Score]) -> list[float]:
     """A run that diverged counts as a model that learnt nothing."""
-    return [each["bits_per_byte"] or each["untrained_bits_per_byte"] for each in results]
+    return [each.bits_per_byte or each.untrained_bits_per_byte for each in results]
 
 
 def summarise(study: Study, arguments: Sequence[str]) -> dict[str, Any]:
     """`arguments` are the data's, as the user gave them."""
     design = study.design
 
-    def finished(runs: Sequence[Run]) -> list[Result]:
+    def finished(runs: Sequence[Run]) -> list[Score]:
         return [result for run in runs if (result := study.result(run))]
 
     first = design.variants[0]
@@ -45,17 +46,17 @@ def summarise(study: Study, arguments: Sequence[str]) -> dict[str, Any]:
         entry: dict[str, Any] = {
             "name": variant.name,
             "changes": variant.changes(),
-            "bits_per_byte": [each["bits_per_byte"] for each in results],
-            "diverged": [seed for seed, each in enumerate(results) if each["bits_per_byte"] is None],
+            "bits_per_byte": [each.bits_per_byte for each in results],
+            "diverged": [seed for seed, each in enumerate(results) if each.bits_per_byte is None],
             "mean": fmean(_scores(results)),
             "verdict": "baseline",
             "parameters": study.specs[variant.name].num_parameters(),
             "rate": study.rate(variant),
             **{
-                name: median(each[name] for each in results)
+                name: median(getattr(each, name) for each in results)
                 for name in ("tokens", "seconds", "tokens_per_second", "peak_memory")
             },
-            "curves": [each["curve"] for each in results],
+            "curves": [each.curve for each in results],
         }
         if variant is not first:
             difference = paired(_scores(results), _scores(baseline), len(design.variants) - 1)
@@ -66,10 +67,11 @@ def summarise(study: Study, arguments: Sequence[str]) -> dict[str, Any]:
         variants.append(entry)
 
     spec, seconds = study.specs[first.name], design.train.get("seconds")
-    budget = f"equal time ({duration(seconds)} a run; the baseline read" if seconds else "equal tokens ("
+    tokens = f"{quantity(variants[0]['tokens'])} tokens"
+    budget = f"time ({duration(seconds)} a run; the baseline read {tokens})" if seconds else f"tokens ({tokens})"
     scope = (
-        f"This holds for {quantity(spec.num_parameters())} parameters ({spec.layers} layers, width {spec.width}) "
-        f"at {budget}{' ' * bool(seconds)}{quantity(variants[0]['tokens'])} tokens), over {design.seeds} seeds."
+        f"This holds for {quantity(spec.num_parameters())} parameters ({counted(spec.layers, 'layer')}, "
+        f"width {spec.width}) at equal {budget}, over {counted(design.seeds, 'seed')}."
     )
     command = [
         "lmkiln",

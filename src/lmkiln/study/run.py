@@ -2,11 +2,11 @@
 
 import json
 import logging
-import os
 from collections.abc import Sequence
 from typing import Any
 
 from lmkiln import storage
+from lmkiln.data.sources import as_list
 from lmkiln.errors import UserError
 from lmkiln.study import report
 from lmkiln.study.design import Variant
@@ -33,8 +33,7 @@ def compare(options: Options, variants: Sequence[str], seeds: int | None, sweep:
         study.carry_out()
         summary = summarise(study, _data_arguments(options))
         picture = report.draw(summary)
-        with storage.replacing(options.out / "curves.png") as partial:
-            partial.write_bytes(picture)
+        storage.write_bytes(options.out / "curves.png", picture)
         storage.write_text(options.out / "results.json", json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
         storage.write_text(options.out / "report.html", report.as_html(summary, picture))
     log.info(f"The report is {options.out / 'report.html'}")
@@ -43,7 +42,7 @@ def compare(options: Options, variants: Sequence[str], seeds: int | None, sweep:
 
 def _data_arguments(options: Options) -> list[str]:
     def listed(paths: Any) -> list[str]:
-        return [] if paths is None else [str(paths)] if isinstance(paths, str | os.PathLike) else list(map(str, paths))
+        return list(map(str, as_list(paths or ())))
 
     flags = {name: listed(getattr(options, name)) for name in ("val", "tokenizer", "column", "encoding")}
     return listed(options.data) + [

@@ -7,21 +7,21 @@ import sys
 import time
 from math import log
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from pydantic import BaseModel
 
 from lmkiln import checkpoint
-from lmkiln.checkpoint import Manifest
+from lmkiln.checkpoint import Manifest, curve
 from lmkiln.data.batches import Batch
-from lmkiln.data.documents import Source
+from lmkiln.data.sources import Source
 from lmkiln.errors import UserError
 from lmkiln.hardware import peak_memory
 from lmkiln.nn.plugins import load_plugin
-from lmkiln.presets import get_preset
+from lmkiln.presets import DEFAULT_PRESET, get_preset
 from lmkiln.spec import IGNORED, Spec
+from lmkiln.study.design import Score
 from lmkiln.tokenizer import Tokenizer
 from lmkiln.training import resuming
 from lmkiln.training.folder import RunFolder
@@ -69,7 +69,7 @@ def run(job: Job) -> None:
     tokenizer, task = Tokenizer.from_file(job.tokenizer), TextTask(job.source, job.validation)
     if task.fingerprint != record.fingerprint:
         raise UserError("The data changed while the study was running.")
-    sampling = get_preset(record.preset or "kiln").sampling
+    sampling = get_preset(record.preset or DEFAULT_PRESET).sampling
     manifest = Manifest(model=job.spec, markers=tokenizer.markers, sampling=sampling).with_training(record)
     material = task.load(Plan(manifest, tokenizer, settings, record.data))
     if material.validation is None:
@@ -88,26 +88,25 @@ def run(job: Job) -> None:
         learner.warm_up(material.batches.at(0, 0.0))
         watched = monitored(scored, record.planned_tokens, _CHECKS)
         loop = Loop(learner, material.batches, watched, state, folder, time.monotonic() - state.seconds, checks=_CHECKS)
-        result: dict[str, Any] = {"bits_per_byte": None}
+        bits_per_byte = None
         try:
             loop.run()
-            result["bits_per_byte"] = learner.total_loss(scored, "f32") / scored.counted * to_bits_per_byte
+            bits_per_byte = learner.total_loss(scored, "f32") / scored.counted * to_bits_per_byte
         except Diverged:
             folder.save_metrics(state.metrics)
-        speeds = [each["tokens_per_second"] for each in state.metrics if "tokens_per_second" in each]
-        result |= {
-            "untrained_bits_per_byte": log(job.spec.output_vocab_size) * to_bits_per_byte,
-            "curve": [
-                (each["tokens"], each["seconds"], each["val_loss"] * to_bits_per_byte)
-                for each in state.metrics
-                if "val_loss" in each
-            ],
-            "steps": state.step,
-            "tokens": state.tokens,
-            "seconds": state.seconds,
-            "tokens_per_second": float(np.median(speeds or [0])),
-            "peak_memory": torch.cuda.max_memory_allocated(device) if device.type == "cuda" else peak_memory(),
-        }
+        checks = [(each.tokens, each.seconds, each.val_loss) for each in state.metrics]
+        result = Score(
+            bits_per_byte=bits_per_byte,
+            untrained_bits_per_byte=log(job.spec.output_vocab_size) * to_bits_per_byte,
+            curve=[(tokens, seconds, loss * to_bits_per_byte) for tokens, seconds, loss in checks if loss is not None],
+            steps=state.step,
+            tokens=state.tokens,
+            seconds=state.seconds,
+            tokens_per_second=float(
+                np.median([speed for _, speed in curve(state.metrics, "tokens_per_second")] or [0])
+            ),
+            peak_memory=torch.cuda.max_memory_allocated(device) if device.type == "cuda" else peak_memory(),
+        ).model_dump(exclude_unset=True)
         folder.finish(manifest.with_training(record.model_copy(update={"result": result})))
 
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -18,9 +18,10 @@ from lmkiln.formats import open_tokenizer
 from lmkiln.hardware import resolve_threads
 from lmkiln.nn.devices import fast_precision, resolve_device
 from lmkiln.nn.plugins import load_plugin, with_plugin
-from lmkiln.progress import quantity
+from lmkiln.presets import DEFAULT_PRESET
+from lmkiln.progress import counted, quantity
 from lmkiln.spec import Spec
-from lmkiln.study.design import FORMAT_VERSION, LADDER, SHAPE, Design, Variant
+from lmkiln.study.design import FORMAT_VERSION, LADDER, SHAPE, Design, Score, Variant
 from lmkiln.study.runner import Job
 from lmkiln.training import machine
 from lmkiln.training.job import Record, Start
@@ -35,8 +36,6 @@ DESIGN = "study.json"
 DEFAULT_SECONDS, DEFAULT_SEEDS = 30.0, 5
 SCALING_SEEDS = 2  # for these, the baseline also runs on half the budget
 _TUNING_PART = 1 / 3  # of the held-out text, for a sweep to choose on
-
-Result = dict[str, Any]
 
 
 class Run(NamedTuple):
@@ -59,7 +58,8 @@ class Study:
         self._source, self._validation = options.sources()
         self._task, self._device = TextTask(self._source, self._validation), resolve_device(options.device)
         self._threads = resolve_threads(options.threads)
-        fresh = not (self.folder / DESIGN).exists()
+        # The design is written first, since it marks the folder as ours. A kill may have come just after.
+        fresh = not any((self.folder / name).exists() for name in (checkpoint.TOKENIZER, "runs"))
         design, tokenizer = self._plan(sweep) if fresh else (self._reopen(sweep), None)
         merged = self._merged(design.variants, variants)
         self.design = design.model_copy(
@@ -80,7 +80,13 @@ class Study:
         precision = given.get("precision") or fast_precision(self._device)
         described = machine.describe(self._device, precision, self._threads, Ranks(), timed="seconds" in given)
         brief = Brief(
-            described, given.get("seconds"), options.preset or "kiln", options.model, given, options.size, LADDER
+            described,
+            given.get("seconds"),
+            options.preset or DEFAULT_PRESET,
+            options.model,
+            given,
+            options.size,
+            LADDER,
         )
         plan = self._task.plan(brief, Start(tokenizer=open_tokenizer(options.tokenizer) if options.tokenizer else None))
         design = Design(
@@ -98,8 +104,7 @@ class Study:
 
     def _reopen(self, sweep: Sequence[float]) -> Design:
         fields = checkpoint.read_json(self.folder / DESIGN)
-        if fields.get("format_version") != FORMAT_VERSION:
-            raise UserError(f"{self.folder} has format version {fields.get('format_version')}. Upgrade lmkiln.")
+        checkpoint.check_version(fields.get("format_version"), FORMAT_VERSION, self.folder / DESIGN)
         design = validated(Design, fields, DESIGN)
         had = design.asked | {"data": design.fingerprint, "sweep": str(design.sweep)}
         asked = self._options.asked() | {
@@ -145,15 +150,16 @@ class Study:
             raise UserError(f"The variant {variant.name} is not causal, so it would see the tokens that it predicts.")
         return with_plugin(spec, plugin) if plugin else spec
 
-    def result(self, run: Run) -> Result | None:
+    def result(self, run: Run) -> Score | None:
         folder = self.folder / "runs" / run.name
-        training = checkpoint.read_manifest(folder).training if (folder / checkpoint.MANIFEST).exists() else None
-        return training and training["result"]
+        result = checkpoint.read_manifest(folder).result if (folder / checkpoint.MANIFEST).exists() else None
+        return None if result is None else validated(Score, result.model_dump(), f"{run.name} result")
 
     def rate(self, variant: Variant) -> float:
         """The multiple of the learning rates that did best in the sweep."""
-        results = {rate: self.result(Run(variant, None, rate)) or {} for rate in self.design.sweep}
-        return min(results, key=lambda rate: results[rate].get("bits_per_byte") or float("inf"), default=1.0)
+        results = [(rate, self.result(Run(variant, None, rate))) for rate in self.design.sweep]
+        scores = {rate: (result and result.bits_per_byte) or float("inf") for rate, result in results}
+        return min(scores, key=scores.__getitem__, default=1.0)
 
     def runs(self, variant: Variant, share: float = 1.0) -> list[Run]:
         seeds = self.design.seeds if share == 1 else min(self.design.seeds, SCALING_SEEDS)
@@ -164,8 +170,8 @@ class Study:
         baseline, spec = variants[0], self.specs[variants[0].name]
         log.info(
             f"Baseline {baseline.name}: {quantity(spec.num_parameters())} parameters, "
-            f"{spec.layers} layers, width {spec.width}. "
-            f"{len(variants)} variants, {self.design.seeds} seeds."
+            f"{counted(spec.layers, 'layer')}, width {spec.width}. "
+            f"{counted(len(variants), 'variant')}, {counted(self.design.seeds, 'seed')}."
         )
         self._run_all([Run(variant, None, rate) for rate in self.design.sweep for variant in variants])
         # Each seed starts with another variant, so that a machine which slows down slows them all.
@@ -179,7 +185,7 @@ class Study:
             tokenizer = self.folder / f"tokenizer-{spec.vocab_size}.json"
             if not tokenizer.exists():
                 storage.write_text(
-                    tokenizer, self._task.train_tokenizer(spec.vocab_size, design.data["read_limit"]).to_json()
+                    tokenizer, self._task.train_tokenizer(spec.vocab_size, design.data.read_limit).to_json()
                 )
         settings = design.settings(run.variant, run.seed, run.rate, run.share)
         brief = Brief(design.machine, settings.seconds, design.preset, {}, settings.model_dump())
@@ -188,7 +194,7 @@ class Study:
             preset=run.variant.preset or design.preset,
             device=design.machine.device,
             asked=design.asked,
-            files=[path.name for path, _ in self._source.files[:100]],
+            files=[path.name for path in self._source.paths[:100]],
             fingerprint=design.fingerprint,
             planned_tokens=brief.tokens(spec),
             data=design.data,
@@ -215,16 +221,19 @@ class Study:
 
     def _run_all(self, runs: Sequence[Run]) -> None:
         """One at a time on each device. The first failure, or Ctrl-C, lets the others save and stop."""
-        devices, todo = list(self._devices()), queue.SimpleQueue[tuple[int, Run]]()
+        devices, todo = list(self._devices()), queue.SimpleQueue[tuple[int, Run] | None]()
         for number, run in enumerate(runs, 1):
             if self.result(run) is None:
                 todo.put((number, run))
+        for _ in devices:
+            todo.put(None)
         children: list[subprocess.Popen[bytes]] = []
         stopping = False
 
         def work(device: str) -> None:
-            while not stopping and not todo.empty():
-                number, run = todo.get()
+            for number, run in iter(todo.get, None):
+                if stopping:
+                    return
                 job = self._job(run, device, max(1, self._threads // len(devices)))
                 command = [sys.executable, "-P", "-m", "lmkiln.study.runner"]
                 environment = os.environ | {
@@ -237,9 +246,7 @@ class Study:
                 messages = child.communicate(job.model_dump_json().encode())[1].decode(errors="replace").strip()
                 if (result := self.result(run)) is None:
                     raise UserError(f"The run {run.name} stopped: {messages or 'it was killed.'}")
-                score = (
-                    "diverged" if result["bits_per_byte"] is None else f"{result['bits_per_byte']:.4f} bits per byte"
-                )
+                score = "diverged" if result.bits_per_byte is None else f"{result.bits_per_byte:.4f} bits per byte"
                 log.info(f"[{number}/{len(runs)}] {run.name}: {score}")
 
         with ThreadPoolExecutor(len(devices)) as pool:

@@ -1,12 +1,12 @@
 """The picture of a run's losses."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 from lmkiln import storage
+from lmkiln.checkpoint import Metric, curve
 
 
 def start_importing() -> None:
@@ -14,7 +14,7 @@ def start_importing() -> None:
     threading.Thread(target=import_module, args=("matplotlib.figure",), name="lmkiln-charts").start()
 
 
-def draw_losses(metrics: Sequence[Mapping[str, Any]], path: Path) -> None:
+def draw_losses(metrics: Sequence[Metric], path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
 
@@ -22,7 +22,7 @@ def draw_losses(metrics: Sequence[Mapping[str, Any]], path: Path) -> None:
     axes = figure.add_axes((0.09, 0.13, 0.88, 0.83))
     late = []
     for key, label, style in (("loss", "training", "-"), ("val_loss", "validation", "o-")):
-        points = [(record["tokens"], record[key]) for record in metrics if record.get(key) is not None]
+        points = curve(metrics, key)
         if points:
             axes.plot(*zip(*points, strict=True), style, label=label, linewidth=1.3, markersize=4)
             late += [loss for _, loss in points[len(points) // 25 :]]

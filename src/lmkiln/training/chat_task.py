@@ -7,20 +7,18 @@ from math import ceil
 
 import numpy as np
 
-from lmkiln import storage
 from lmkiln.chat import ChatFormat, Message, chat_markers
 from lmkiln.data.columns import Columns
-from lmkiln.data.corpus import fingerprint
-from lmkiln.data.documents import Source
 from lmkiln.data.examples import Example, ExampleBatches, held_out, pack
 from lmkiln.data.sheets import read_conversations
+from lmkiln.data.sources import Source
 from lmkiln.data.spelling import spellings
 from lmkiln.errors import UserError
 from lmkiln.jit.abi import round_up
 from lmkiln.progress import quantity
 from lmkiln.spec import IGNORED
 from lmkiln.tokenizer import Tokenizer
-from lmkiln.training.job import Material, Plan, Start
+from lmkiln.training.job import DataPlan, Material, Plan, Start, sheet_fingerprint
 from lmkiln.training.plan import Brief, choose_settings, choose_spec
 
 log = logging.getLogger(__name__)
@@ -36,7 +34,7 @@ class ChatTask:
     name = "chat"
 
     def __init__(self, source: Source, validation: Source | None, columns: Columns) -> None:
-        self.fingerprint = storage.digest([fingerprint(each) for each in (source, validation) if each], columns)
+        self.fingerprint = sheet_fingerprint(source, validation, columns)
         rows = read_conversations(source, columns)
         self._memorise = len(rows) <= SMALL_SHEET_ROWS
         self._rows, self._held_out = rows, read_conversations(validation, columns) if validation else []
@@ -88,7 +86,7 @@ class ChatTask:
             manifest = manifest.model_copy(
                 update={"sampling": manifest.sampling.replace(temperature=0, repetition_penalty=1)}
             )
-        return Plan(manifest, tokenizer, settings, {})
+        return Plan(manifest, tokenizer, settings, DataPlan())
 
     def load(self, plan: Plan) -> Material:
         chat, settings, trouble = ChatFormat(plan.tokenizer), plan.settings, Counter[str]()

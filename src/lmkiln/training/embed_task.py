@@ -7,21 +7,19 @@ from math import ceil
 
 import numpy as np
 
-from lmkiln import storage
 from lmkiln.checkpoint import Pooling
 from lmkiln.data.batches import Noise
 from lmkiln.data.columns import Columns
-from lmkiln.data.corpus import fingerprint
-from lmkiln.data.documents import Source
 from lmkiln.data.examples import Example, ExampleBatches, held_out, pack
 from lmkiln.data.sheets import read_answered, read_pairs
+from lmkiln.data.sources import Source
 from lmkiln.data.spelling import spellings
 from lmkiln.errors import UserError
 from lmkiln.jit.abi import round_up
 from lmkiln.progress import quantity
 from lmkiln.spec import IGNORED, SCORE_STEPS
 from lmkiln.tokenizer import Tokenizer
-from lmkiln.training.job import Material, Plan, Start
+from lmkiln.training.job import DataPlan, Material, Plan, Start, sheet_fingerprint
 from lmkiln.training.plan import Brief, choose_settings
 
 log = logging.getLogger(__name__)
@@ -36,7 +34,7 @@ class EmbedTask:
     name = "embed"
 
     def __init__(self, source: Source, validation: Source | None, columns: Columns) -> None:
-        self.fingerprint = storage.digest([fingerprint(each) for each in (source, validation) if each], columns)
+        self.fingerprint = sheet_fingerprint(source, validation, columns)
         self._classes: dict[str, int] = {}
         self._scored = self._sparse = False
         self._rows = self._read(source, columns, first=True)
@@ -83,12 +81,12 @@ class EmbedTask:
         passes = (12 if self._classes else 4) if start.base else 100
         settings = choose_settings(brief, spec, int(lengths.mean() * len(texts)) + 1, start.tuning, passes, **chosen)
         manifest = start.manifest(brief, spec, tokenizer).model_copy(update={"pooling": pooling})
-        return Plan(manifest, tokenizer, settings, {"longest": longest})
+        return Plan(manifest, tokenizer, settings, DataPlan(longest=longest))
 
     def load(self, plan: Plan) -> Material:
         settings, tokenizer = plan.settings, plan.tokenizer
         length = settings.sequence_length or plan.manifest.model.context
-        longest = min(plan.data["longest"], length // len(self._rows[0][0]))
+        longest = min(plan.data.longest or length, length // len(self._rows[0][0]))
 
         def examples(rows: Sequence[Row]) -> list[Example]:
             encoded = iter(tokenizer.encode_cut([text for texts, _ in rows for text in texts], longest)[0])

@@ -3,38 +3,39 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
 import numpy as np
 from filelock import FileLock, Timeout
+from pydantic import BaseModel, ConfigDict, Field
 from safetensors import safe_open
 
 from lmkiln import checkpoint, storage
-from lmkiln.checkpoint import Manifest
-from lmkiln.errors import UserError, reading
+from lmkiln.checkpoint import Manifest, Metric
+from lmkiln.errors import UserError, reading, validated
 
 RESUME = "resume.safetensors"
-METRICS = "metrics.jsonl"
 PICTURE = "loss.png"
 _LOCK = ".lock"
+Count = Annotated[int, Field(ge=0, lt=1 << 60)]
 
 
-@dataclass
-class RunState:
+class RunState(BaseModel):
     """How far a run has come."""
 
-    step: int = 0
-    tokens: int = 0
-    seconds: float = 0.0  # of the budget, over all sittings
-    progress: float = 0.0  # through the schedule, from 0 to 1
-    checks: int = 0  # validations so far
+    model_config = ConfigDict(extra="forbid")
+
+    step: Count = 0
+    tokens: Count = 0
+    seconds: float = Field(default=0.0, ge=0, lt=1e12)  # of the budget, over all sittings
+    progress: float = Field(default=0.0, ge=0, le=1)  # through the schedule
+    checks: Count = 0  # validations so far
     best_loss: float | None = None
-    best_step: int = 0
-    setbacks: int = 0  # validations in a row that were no better than the best
-    last_step: int | None = None  # set when the run is to wind down early
-    metrics: list[dict[str, Any]] = field(default_factory=list)
+    best_step: Count = 0
+    setbacks: Count = 0  # validations in a row that were no better than the best
+    last_step: Count | None = None  # set when the run is to wind down early
+    metrics: list[Metric] = []
 
 
 @contextmanager
@@ -88,20 +89,22 @@ class RunFolder:
             )
 
     def save_state(self, state: RunState, tensors: Mapping[str, np.ndarray]) -> None:
-        text = np.frombuffer(json.dumps(asdict(state)).encode(), np.uint8)
+        text = np.frombuffer(state.model_dump_json(exclude_none=True).encode(), np.uint8)
         checkpoint.write_tensors(self.path / RESUME, {**tensors, "run_state": text})
 
     def load_state(self) -> tuple[RunState, dict[str, np.ndarray]]:
         with reading(self.path / RESUME, "a run's state"), safe_open(self.path / RESUME, "numpy") as file:
             names = file.keys()
             tensors = {name: file.get_tensor(name) for name in names}
-            return RunState(**json.loads(tensors.pop("run_state").tobytes())), tensors
+            return validated(RunState, json.loads(tensors.pop("run_state").tobytes()), RESUME), tensors
 
     def save_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         checkpoint.write_tensors(self.path / checkpoint.WEIGHTS, weights)
 
-    def save_metrics(self, metrics: list[dict[str, Any]]) -> None:
-        storage.write_text(self.path / METRICS, "".join(json.dumps(record) + "\n" for record in metrics))
+    def save_metrics(self, metrics: list[Metric]) -> None:
+        storage.write_text(
+            self.path / checkpoint.METRICS, "".join(each.model_dump_json(exclude_none=True) + "\n" for each in metrics)
+        )
 
     def finish(self, manifest: Manifest) -> None:
         """`manifest` now holds the run's result, which is what marks it as finished."""

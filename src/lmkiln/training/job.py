@@ -3,16 +3,29 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
+from lmkiln import storage
 from lmkiln.checkpoint import Checkpoint, Manifest
 from lmkiln.data.batches import Batch, Batches
+from lmkiln.data.columns import Columns
+from lmkiln.data.sources import Source
 from lmkiln.errors import UserError
 from lmkiln.presets import get_preset
 from lmkiln.spec import Spec
 from lmkiln.tokenizer import Tokenizer
 from lmkiln.training.plan import Brief, Tuning, choose_spec
 from lmkiln.training.settings import TrainSettings
+
+
+class DataPlan(BaseModel):
+    """A task's choices about its data, which a resumed run must repeat."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    share: float = Field(default=1.0, ge=1e-9, le=1)  # of the data that is prepared
+    read_limit: PositiveInt | None = None  # the bytes of text that there was time to read
+    longest: PositiveInt | None = None  # the tokens of a text to embed
 
 
 class Record(BaseModel):
@@ -22,13 +35,13 @@ class Record(BaseModel):
 
     task: str
     preset: str | None  # None if it went on from another model
-    lora: int | None = None
+    lora: int | None = Field(default=None, ge=1, le=1024)
     device: str
     asked: dict[str, str]
     files: list[str]
     fingerprint: str
-    planned_tokens: int
-    data: dict[str, Any]  # the task's own choices about the data
+    planned_tokens: int = Field(ge=1, lt=1 << 80)
+    data: DataPlan
     settings: TrainSettings
     result: dict[str, Any] | None = None  # once the run is finished
 
@@ -37,7 +50,7 @@ class Plan(NamedTuple):
     manifest: Manifest
     tokenizer: Tokenizer
     settings: TrainSettings
-    data: dict[str, Any]
+    data: DataPlan
 
 
 @dataclass(frozen=True)
@@ -93,3 +106,7 @@ class Task(Protocol):
     def plan(self, brief: Brief, start: Start) -> Plan: ...
 
     def load(self, plan: Plan) -> Material: ...
+
+
+def sheet_fingerprint(source: Source, validation: Source | None, columns: Columns) -> str:
+    return storage.digest([each.fingerprint() for each in (source, validation) if each], columns)

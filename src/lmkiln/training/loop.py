@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lmkiln.checkpoint import Metric
 from lmkiln.data.batches import Batch, Batches
 from lmkiln.errors import UserError
 from lmkiln.progress import duration, progress_bar, quantity
@@ -43,7 +44,7 @@ class Loop:
     closing_seconds: float = 0.0  # of the budget, for whatever the caller does afterwards
     checks: int = 8  # validations in a run, the last at its end
     tuning: bool = False  # whether the first weights are a trained model's, which is safe elsewhere
-    on_record: Callable[[Mapping[str, Any]], None] = lambda record: None
+    on_record: Callable[[Metric], None] = lambda record: None
 
     def run(self) -> None:
         settings, state = self.learner.settings, self.state
@@ -127,10 +128,10 @@ class Loop:
         left = (now - began) * (1 - state.progress) / max(1e-9, state.progress - progress)
         self._words = f"loss {loss:.3f}  {quantity(speed)} tokens/s  {duration(left)} left"
 
-    def _add_metrics(self, **values: float) -> None:
+    def _add_metrics(self, **values: Any) -> None:
         state = self.state
         state.seconds = time.monotonic() - self.started
-        state.metrics.append({"step": state.step, "tokens": state.tokens, "seconds": round(state.seconds, 3)} | values)
+        state.metrics.append(Metric(step=state.step, tokens=state.tokens, seconds=round(state.seconds, 3), **values))
         self.on_record(state.metrics[-1])
 
     def _check(self, scheduled: bool) -> None:

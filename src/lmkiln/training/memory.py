@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import PositiveFloat, PositiveInt
+
 from lmkiln.errors import UserError
 from lmkiln.progress import quantity
 from lmkiln.spec import Spec
@@ -19,10 +21,10 @@ _RUNTIME_BYTES = 1 << 30
 class Machine:
     device: str
     precision: str
-    threads: int
-    ranks: int
+    threads: PositiveInt
+    ranks: PositiveInt
     memory: int
-    peak_flops: float | None  # of one process; None when no setting may depend on a timing
+    peak_flops: PositiveFloat | None  # of one process; None when no setting may depend on a timing
 
 
 def fit_batch(machine: Machine, spec: Spec, length: int, trained: int, chosen: Mapping[str, Any]) -> dict[str, Any]:

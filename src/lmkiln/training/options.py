@@ -1,42 +1,41 @@
 """What a user asks of a training run, checked before any work is done."""
 
 import os
-from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
 
 from lmkiln.data.columns import Columns
-from lmkiln.data.documents import Source
-from lmkiln.data.files import Paths
+from lmkiln.data.sources import Paths, Source
 from lmkiln.errors import UserError, unknown, validated
 from lmkiln.hardware import check_device
-from lmkiln.presets import get_preset, get_size
+from lmkiln.presets import DEFAULT_PRESET, get_preset, get_size
 from lmkiln.training.settings import DEFAULT_SECONDS, TrainSettings, normalise_keys, parse_time, read_config
 
 # These say where and how to run, not what to make, so a resumed run may change them.
 _CIRCUMSTANCES = ("data", "out", "val", "resume", "device", "threads", "column", "encoding")
 ADJUSTABLE = ("micro_batch_size", "recompute", "workers", "precision", "compile", "tensorboard")
+_SHORTCUTS = {"time": "seconds", "steps": "steps", "seed": "seed"}  # for training settings
 
 
-@dataclass
-class Options:
+class Options(BaseModel):
     """The arguments of `lmkiln.train`, which describes them."""
+
+    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True)
 
     data: Paths
     out: Path
-    time: str | float | None = None
-    steps: int | None = None
     val: Paths | None = None
-    seed: int | None = None
     resume: bool = False
     preset: str | None = None
     size: str | None = None
-    model: dict[str, Any] = field(default_factory=dict)
-    train: dict[str, Any] = field(default_factory=dict)
+    model: dict[str, Any]
+    train: dict[str, Any]
     base: str | os.PathLike[str] | None = None
     plugin: str | os.PathLike[str] | None = None
-    lora: int | None = None
-    task: str | None = None
+    lora: Annotated[int, Field(ge=1, le=1024)] | None = None
+    task: Literal["lm", "embed"] | None = None
     tokenizer: str | os.PathLike[str] | None = None
     column: str | None = None
     question_column: str | None = None
@@ -48,45 +47,30 @@ class Options:
     threads: int | None = None
 
     @classmethod
-    def gather(cls, config: str | os.PathLike[str] | None, **given: Any) -> "Options":
+    def gather(cls, config: str | os.PathLike[str] | None, out: str | os.PathLike[str], **given: Any) -> "Options":
         """What is given wins over the config file."""
-        merged = read_config(Path(config)) if config else {}
-        if "from" in merged:
-            merged["base"] = merged.pop("from")
-        known = [each.name for each in fields(cls)]
-        for name in (merged.keys() | given.keys()) - set(known):
-            raise unknown("option", name, known)
-        for section in ("model", "train"):
-            if not isinstance(merged.get(section, {}), dict):
-                raise UserError(f"In {config}, {section} must be a table: [{section}].")
-            given[section] = normalise_keys(merged.get(section), section) | normalise_keys(given.get(section), section)
-        if given.get("time") is not None or given.get("steps") is not None:
-            merged = {name: value for name, value in merged.items() if name not in ("time", "steps")}
-        return cls(**merged | {name: value for name, value in given.items() if value is not None})
+        saved = read_config(Path(config).expanduser()) if config else {}
+        if "from" in saved:
+            saved["base"] = saved.pop("from")
+        for name in (saved.keys() | given.keys()) - cls.model_fields.keys() - _SHORTCUTS.keys():
+            raise unknown("option", name, [*cls.model_fields, *_SHORTCUTS])
+        saved, given = _sections(saved), _sections(given)
+        if given.keys() & {"time", "steps"}:  # a budget replaces the file's
+            saved["train"] = {name: value for name, value in saved["train"].items() if name not in ("seconds", "steps")}
+        merged = saved | given | {section: saved[section] | given[section] for section in ("model", "train")}
+        merged["train"] = validated(TrainSettings, merged["train"], "train").model_dump(include=set(merged["train"]))
+        options = validated(cls, merged | {"out": Path(out).expanduser()}, "")
+        options._check()
+        return options
 
-    def __post_init__(self) -> None:
-        self.out = Path(self.out).expanduser()
-        if self.time is not None and self.steps is not None:
-            raise UserError("Give either --time or --steps, not both.")
-        shortcuts = {
-            "seconds": None if self.time is None else parse_time(self.time),
-            "steps": self.steps,
-            "seed": self.seed,
-        }
-        given = self.train | {name: value for name, value in shortcuts.items() if value is not None}
-        self.train = validated(TrainSettings, given, "train").model_dump(include=set(given))
-        self.time = self.steps = self.seed = None
-        if self.task not in (None, "lm", "embed"):
-            raise unknown("task", self.task, ("lm", "embed"))
-        if self.lora is not None and (
-            self.base is None or not isinstance(self.lora, int) or not 1 <= self.lora <= 1024
-        ):
-            raise UserError("--lora takes a rank from 1 to 1024, and needs --from MODEL to adapt.")
+    def _check(self) -> None:
+        if self.lora is not None and self.base is None:
+            raise UserError("--lora needs --from MODEL to adapt.")
         for name in ("preset", "size", "tokenizer") if self.base else ():
             if getattr(self, name):
                 raise UserError(f"With --from, the {name} is that model's own. Leave out --{name}.")
         check_device(self.device)
-        get_preset(self.preset or "kiln")
+        get_preset(self.preset or DEFAULT_PRESET)
         get_size(self.size)
 
     @property
@@ -105,7 +89,7 @@ class Options:
 
     def asked(self) -> dict[str, str]:
         """The choices that make the model what it is, each spelt as a flag and its value."""
-        flat = {each.name: getattr(self, each.name) for each in fields(self) if each.name not in _CIRCUMSTANCES}
+        flat = {name: value for name, value in self if name not in _CIRCUMSTANCES}
         for section in ("model", "train"):
             flat |= {f"{section}.{name}": value for name, value in flat.pop(section).items() if name not in ADJUSTABLE}
         # Of a path only the name is kept: a model's folder is often shared.
@@ -114,3 +98,14 @@ class Options:
             for name, value in flat.items()
             if value is not None
         }
+
+
+def _sections(options: dict[str, Any]) -> dict[str, Any]:
+    """Those that are set, with checked names in `model` and `train`, and the shortcuts also under `train`."""
+    options = {name: value for name, value in options.items() if value is not None}
+    options |= {section: normalise_keys(options.get(section), section) for section in ("model", "train")}
+    if "time" in options and "steps" in options:
+        raise UserError("Give either --time or --steps, not both.")
+    for name in filter(options.__contains__, _SHORTCUTS):
+        options["train"][_SHORTCUTS[name]] = parse_time(options[name]) if name == "time" else options[name]
+    return options

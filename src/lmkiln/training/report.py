@@ -3,13 +3,14 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from lmkiln.checkpoint import Metric
 from lmkiln.errors import UserError
-from lmkiln.progress import duration, quantity
+from lmkiln.progress import counted, duration, quantity
 from lmkiln.training.job import Material, Plan, Record
 from lmkiln.training.learner import Learner
 from lmkiln.training.loop import Loop
@@ -20,13 +21,13 @@ log = logging.getLogger(__name__)
 def announce(record: Record, plan: Plan, material: Material, learner: Learner, threads: int) -> None:
     spec, settings, ranks = plan.manifest.model, plan.settings, learner.ranks
     origin = record.preset or f"from {record.asked['base']}" + f" with LoRA of rank {record.lora}" * bool(record.lora)
-    where = f"{threads} CPU thread{'s' * (threads > 1)}" if learner.device.type == "cpu" else str(learner.device)
+    where = counted(threads, "CPU thread") if learner.device.type == "cpu" else str(learner.device)
     budget = duration(settings.seconds) if settings.seconds else f"{settings.steps} steps"
     log.info(f"Data      {material.summary}")
     log.info(
         f"Model     {origin}, {quantity(spec.num_parameters())} parameters: "
-        f"{spec.layers} layer{'s' * (spec.layers > 1)}, "
-        f"width {spec.width}, {spec.heads} head{'s' * (spec.heads > 1)}, "
+        f"{counted(spec.layers, 'layer')}, "
+        f"width {spec.width}, {counted(spec.heads, 'head')}, "
         f"context {spec.context}, vocabulary {spec.vocab_size}"
     )
     log.info(
@@ -40,7 +41,7 @@ def announce(record: Record, plan: Plan, material: Material, learner: Learner, t
         else f"AdamW at {settings.lr:g}"
     )
     log.info(
-        f"Schedule  {rates}; {settings.warmup_steps} steps to warm up, falling to 0 over the last "
+        f"Schedule  {rates}; {counted(settings.warmup_steps, 'step')} to warm up, falling to 0 over the last "
         f"{settings.cooldown:.0%}; weight decay {settings.weight_decay:g}, noise {settings.noise:g}"
     )
 
@@ -64,8 +65,8 @@ def conclude(loop: Loop, material: Material) -> dict[str, Any]:
         if material.validation_bytes:
             result["val_bits_per_byte"] = loss * material.validation.counted / material.validation_bytes / math.log(2)
             words += f", {'' if complete else 'about '}{result['val_bits_per_byte']:.3f} bits per byte"
-        elif complete == (loop.validation is material.validation) and state.metrics[0]["step"] == 0:
-            result["first_val_loss"] = state.metrics[0]["val_loss"]
+        elif complete == (loop.validation is material.validation) and state.metrics[0].step == 0:
+            result["first_val_loss"] = state.metrics[0].val_loss
             words += f", from {result['first_val_loss']:.3f}"
         if state.best_step != state.step:
             words += f", at step {state.best_step}, whose weights are kept"
@@ -78,7 +79,7 @@ def conclude(loop: Loop, material: Material) -> dict[str, Any]:
 
 
 @contextmanager
-def tensorboard(folder: Path, wanted: bool) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+def tensorboard(folder: Path, wanted: bool) -> Iterator[Callable[[Metric], None]]:
     if not wanted:
         yield lambda record: None
         return
@@ -87,9 +88,9 @@ def tensorboard(folder: Path, wanted: bool) -> Iterator[Callable[[Mapping[str, A
     except ImportError:
         raise UserError("train.tensorboard needs TensorBoard: pip install tensorboard") from None
 
-    def write(record: Mapping[str, Any]) -> None:
-        for name in record.keys() - {"step", "seconds"}:
-            writer.add_scalar(name, record[name], record["step"])
+    def write(record: Metric) -> None:
+        for name, value in record.model_dump(exclude={"step", "seconds"}, exclude_none=True).items():
+            writer.add_scalar(name, value, record.step)
 
     with SummaryWriter(folder / "tensorboard") as writer:
         yield write

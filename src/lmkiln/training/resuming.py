@@ -7,7 +7,7 @@ import torch
 
 from lmkiln import checkpoint
 from lmkiln.errors import UserError, validated
-from lmkiln.training.folder import RunFolder, RunState
+from lmkiln.training.folder import RESUME, RunFolder, RunState
 from lmkiln.training.job import Record
 from lmkiln.training.learner import Learner
 from lmkiln.training.options import Options
@@ -28,6 +28,10 @@ def saved_manifest(folder: RunFolder, options: Options, fingerprint: str) -> che
         )
     record = validated(Record, manifest.training, "training")
     if record.result is None and not folder.resumable:
+        if (folder.path / checkpoint.METRICS).exists():  # it is saved after the state
+            raise UserError(
+                f"{folder.path} has lost its {RESUME}, so it cannot be resumed. Train on from it with --from."
+            )
         log.info("Nothing was saved to resume from, so the run starts afresh.")
         return None
     if record.fingerprint != fingerprint:

@@ -8,8 +8,8 @@ import torch
 
 from lmkiln import checkpoint
 from lmkiln.checkpoint import Manifest
-from lmkiln.data.documents import Source
 from lmkiln.data.sheets import holds_conversations
+from lmkiln.data.sources import Source
 from lmkiln.engine.sampler import sampler_library
 from lmkiln.errors import validated
 from lmkiln.formats import open_checkpoint, open_tokenizer
@@ -18,6 +18,7 @@ from lmkiln.model import Model
 from lmkiln.nn.devices import DTYPES, fast_precision, memory_advice, resolve_device
 from lmkiln.nn.fused.ops import FusedOps
 from lmkiln.nn.plugins import load_plugin, with_plugin
+from lmkiln.presets import DEFAULT_PRESET
 from lmkiln.runtime import Runtime
 from lmkiln.tokenizer import Tokenizer
 from lmkiln.training import machine, report, resuming
@@ -75,7 +76,9 @@ class _Run:
             tokenizer = Tokenizer.from_file(folder.path / checkpoint.TOKENIZER)
             return manifest, tokenizer.to_json(), folder.load_state() if folder.resumable else None
         described = machine.describe(self.device, self.precision, self.threads, self.ranks, options.seconds is not None)
-        brief = Brief(described, options.seconds, options.preset or "kiln", options.model, options.train, options.size)
+        brief = Brief(
+            described, options.seconds, options.preset or DEFAULT_PRESET, options.model, options.train, options.size
+        )
         given = base.tokenizer if base else open_tokenizer(options.tokenizer) if options.tokenizer else None
         plan = self.task.plan(brief, Start(base, given, options.lora))
         manifest = plan.manifest.with_training(_record(plan, options, self.source, self.task, brief))
@@ -157,7 +160,7 @@ def _record(plan: Plan, options: Options, source: Source, task: Task, brief: Bri
         lora=options.lora,
         device=brief.machine.device,
         asked=options.asked(),
-        files=[path.name for path, _ in source.files[:100]],
+        files=[path.name for path in source.paths[:100]],
         fingerprint=task.fingerprint,
         planned_tokens=min(tokens, (settings.steps or tokens) * settings.batch_size * length),
         data=plan.data,

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from lmkiln.data.files import read_text
 from lmkiln.errors import UserError, reading, unknown
 from lmkiln.spec import Spec
 
@@ -66,7 +67,9 @@ def normalise_keys(settings: Mapping[str, Any] | None, section: str) -> dict[str
         if section == "model"
         else list(TrainSettings.model_fields)
     )
-    given = {name.replace("-", "_"): value for name, value in (settings or {}).items()}
+    if not isinstance(settings, Mapping | None):
+        raise UserError(f"{section} must be a table of settings, not {settings!r}.")
+    given = {str(name).replace("-", "_"): value for name, value in (settings or {}).items()}
     for name in given.keys() - known:
         raise unknown(f"{section} setting", name, known)
     return given
@@ -75,4 +78,4 @@ def normalise_keys(settings: Mapping[str, Any] | None, section: str) -> dict[str
 def read_config(path: Path) -> dict[str, Any]:
     """A TOML file of options, with the tables [model] and [train]."""
     with reading(path, "TOML"):
-        return {name.replace("-", "_"): value for name, value in tomllib.loads(path.read_text("utf-8-sig")).items()}
+        return {name.replace("-", "_"): value for name, value in tomllib.loads("".join(read_text(path))).items()}

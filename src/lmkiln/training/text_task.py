@@ -9,11 +9,11 @@ import numpy as np
 from lmkiln import storage
 from lmkiln.data import corpus, tokens
 from lmkiln.data.batches import TextBatches, windows
-from lmkiln.data.documents import Source
+from lmkiln.data.sources import Source
 from lmkiln.errors import UserError
 from lmkiln.progress import counting_bytes, quantity
 from lmkiln.tokenizer import Tokenizer
-from lmkiln.training.job import Material, Plan, Start
+from lmkiln.training.job import DataPlan, Material, Plan, Start
 from lmkiln.training.plan import Brief, choose_settings, choose_spec
 
 log = logging.getLogger(__name__)
@@ -28,13 +28,13 @@ class TextTask:
 
     def __init__(self, source: Source, validation: Source | None, deadline: float = float("inf")) -> None:
         self._source, self._validation, self._deadline = source, validation, deadline
-        self._identities = [corpus.fingerprint(each) for each in (source, validation) if each]
+        self._identities = [each.fingerprint() for each in (source, validation) if each]
         self.fingerprint = storage.digest(self._identities)
         self._corpus: corpus.Corpus | None = None
 
     def _read(self, limit: int | None, deadline: float = float("inf")) -> corpus.Corpus:
         if self._corpus is None:
-            with counting_bytes("Reading", sum(path.stat().st_size for path, _ in self._source.files)) as progress:
+            with counting_bytes("Reading", sum(path.stat().st_size for path in self._source.paths)) as progress:
                 self._corpus = corpus.read_corpus(self._source, self._identities[0], progress, deadline, limit)
             self._given = None
             if self._validation is None:
@@ -69,18 +69,20 @@ class TextTask:
         share = min(1.0, 2.0 ** ceil(log2(max(4e6, brief.tokens(spec) * _SPARE_BYTES_PER_TOKEN) / text.size)))
         settings = choose_settings(brief, spec, len(self._tokens(share, tokenizer)[1]), start.tuning)
         manifest = start.manifest(brief, spec, tokenizer)
-        return Plan(manifest, tokenizer, settings, {"share": share, "read_limit": None if text.complete else text.size})
+        return Plan(
+            manifest, tokenizer, settings, DataPlan(share=share, read_limit=None if text.complete else text.size)
+        )
 
     def load(self, plan: Plan) -> Material:
-        text, settings = self._read(plan.data["read_limit"]), plan.settings
+        text, settings = self._read(plan.data.read_limit), plan.settings
         context = settings.sequence_length or plan.manifest.model.context
-        chosen, ids = self._tokens(plan.data["share"], plan.tokenizer)
+        chosen, ids = self._tokens(plan.data.share, plan.tokenizer)
         batches = TextBatches(
             ids, plan.tokenizer, context, settings.batch_size, settings.seed, settings.short_start, settings.noise
         )
         summary = f"{quantity(text.size)}B of text, {quantity(len(ids))} tokens"
-        if plan.data["share"] < 1:
-            summary += f" from an even 1/{1 / plan.data['share']:.0f} of it, which is more than this budget can read"
+        if plan.data.share < 1:
+            summary += f" from an even 1/{1 / plan.data.share:.0f} of it, which is more than this budget can read"
         held_out = tokens.ScoredText.of(plan.tokenizer, self._validation_text(text, chosen))
         if not held_out.counted.any():
             return Material(batches, None, f"{summary}; too little, or too repetitive, to hold any out")
