@@ -52,7 +52,7 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         model = lmkiln.train(options.sheet, Path(folder, "model"), base=MODEL, lora=RANK, time=options.time)
-        records = [json.loads(line) for line in Path(folder, "model", "metrics.jsonl").read_text().splitlines()]
+        records = [json.loads(line) for line in Path(folder, "model", "metrics.jsonl").read_text("utf-8").splitlines()]
     training, chat = model.checkpoint.manifest.training, ChatFormat(model.tokenizer)
     length, result = training["settings"]["sequence_length"], training["result"]
     lessons = [each for row in read_conversations(Source.find(options.sheet), Columns()) for each in chat.lessons(row)]

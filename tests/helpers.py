@@ -111,3 +111,6 @@ def optional(module):
     if os.environ.get("CI"):
         return importlib.import_module(module)
     return pytest.importorskip(module, reason="run: make test EXTRAS=dev,harness,llama")
+
+
+sends_signals = pytest.mark.skipif(os.name == "nt", reason="Windows can signal only a whole console")

@@ -40,7 +40,7 @@ def test_a_sentence_encoder_follows_its_own_pooling_and_length(mode, tmp_path):
     files = {"modules.json": stages, "1_Pooling/config.json": {f"pooling_mode_{mode}": True}}
     for name, content in (files | {"sentence_bert_config.json": {"max_seq_length": 9}}).items():
         (tmp_path / name).write_text(json.dumps(content))
-    (tmp_path / "tokenizer.json").write_text((tokenizer := tiny_model().tokenizer).to_json())
+    (tmp_path / "tokenizer.json").write_text((tokenizer := tiny_model().tokenizer).to_json(), "utf-8")
     text = "The fox sees the dog, and the dog sees the fox."
     states = bert(torch.tensor([tokenizer.encode(text)[:9]])).last_hidden_state[0]
     expected = {"mean_tokens": states.mean(0), "cls_token": states[0], "max_tokens": states.amax(0)}[mode]

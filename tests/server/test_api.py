@@ -10,6 +10,7 @@ import numpy as np
 import openai
 import pytest
 import torch
+from helpers import sends_signals
 from servers import serving
 
 import lmkiln
@@ -197,6 +198,7 @@ def test_clients_at_once_each_get_the_reply_they_would_get_alone(client, model):
         ]
 
 
+@sends_signals
 def test_one_failure_spares_the_engine_and_sigterm_finishes_what_is_in_flight(babbler):
     fail = "import lmkiln.engine.stopping as s; add = s.StopFilter.add; "
     fail += "s.StopFilter.add = lambda self, piece: 1 / 0 if self._stops else add(self, piece)"

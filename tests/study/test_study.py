@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import english
+from helpers import english, sends_signals
 from saved_files import written
 
 import lmkiln
@@ -54,6 +54,7 @@ def test_verdicts_on_real_runs(text, tmp_path, page):
     assert page.evaluate("document.images[0].naturalWidth") > 1000
 
 
+@sends_signals
 def test_a_study_is_interrupted_resumed_extended_and_reproduced(cli, text, tmp_path):
     held_out = written(tmp_path / "val.txt", english(110_000)[100_000:])
     command = [

@@ -62,6 +62,8 @@ def memory_advice(advice: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if isinstance(error, RuntimeError) and not re.search("out of memory|can't allocate", str(error)):
+        if isinstance(error, RuntimeError) and not re.search(
+            "out of memory|can't allocate|not enough memory", str(error)
+        ):
             raise
         raise UserError(f"The device ran out of memory. {advice}") from error
