@@ -95,7 +95,7 @@ def cases(text):
             f"export as {kind}, layers of width 512",
             4,
             lambda n: prepared(
-                f"weights({n})", "lmkiln.import_model('in.pt', 'in', preset='gpt2', tokenizer='../own')"
+                f"weights({n})", "lmkiln.import_model('in.pt', 'in', preset='gpt2', tokenizer='../own', model=TANH)"
             ),
             f"lmkiln.export('in', 'out', format={kind!r})",
             f"export in --format {kind} --out out",
@@ -214,6 +214,7 @@ def cases(text):
 _PREPARING = """import lmkiln, torch
 from pathlib import Path
 from lmkiln.formats.names import NANOGPT
+TANH = {"mlp": "gelu_tanh"}  # the only kind that GGUF has
 def weights(layers):
     spec = lmkiln.make_spec("gpt2", vocab_size=4096, context=256, layers=layers, width=512, heads=8)
     ours = {name: each.numpy() for name, each in lmkiln.nn.Transformer(spec).state_dict().items()}

@@ -1,6 +1,7 @@
 """How good a model is on a user's files."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 from math import exp, log
 
 import numpy as np
@@ -12,7 +13,7 @@ from lmkiln.data.columns import Columns
 from lmkiln.data.documents import stream_documents
 from lmkiln.data.sources import Paths, Source
 from lmkiln.data.tokens import ScoredText
-from lmkiln.engine.reading import negative_log_likelihood
+from lmkiln.engine.reading import score_endings
 from lmkiln.engine.scheduler import Scheduler
 from lmkiln.errors import UserError
 from lmkiln.progress import progress_bar
@@ -52,12 +53,12 @@ def _likelihood(scheduler: Scheduler, checkpoint: Checkpoint, texts: list[Scored
         raise UserError("There is no text to evaluate on.")
     if (highest := max(text.tokens.max() for text in texts)) >= scheduler.choices:
         raise UserError(f"The text has the token id {highest}, which this model cannot predict.")
-    context, nats, done = checkpoint.spec.context, 0.0, 0
+    windows, nats, done = _windows(texts, checkpoint.spec.context), 0.0, 0
     with progress_bar("Scoring") as show:
-        for text in texts:
-            for start in range(0, len(text.tokens) - 1, context):
-                counted = text.counted[start + 1 : start + context + 1]
-                nats += negative_log_likelihood(scheduler, text.tokens[start : start + context + 1], counted)
+        while some := list(islice(windows, 64)):
+            endings = [(tokens, len(counted)) for tokens, counted in some]
+            for (_, counted), scores in zip(some, score_endings(scheduler, endings), strict=True):
+                nats -= float(scores.logprobs[counted].sum(dtype=float))
                 done += int(counted.sum())
                 show(done / count, f"{done:,} tokens")
     return {
@@ -66,6 +67,15 @@ def _likelihood(scheduler: Scheduler, checkpoint: Checkpoint, texts: list[Scored
         "tokens": count,
         "bytes": size,
     }
+
+
+def _windows(texts: list[ScoredText], context: int) -> Iterator[tuple[list[int], np.ndarray]]:
+    """Tokens, and which of the last ones count, from the first that does."""
+    for text in texts:
+        for start in range(0, len(text.tokens) - 1, context):
+            counted = text.counted[start + 1 : start + context + 1]
+            if counted.any():
+                yield text.tokens[start : start + context + 1].tolist(), counted[counted.argmax() :]
 
 
 def _similarity(pairs: sheets.Pairs, embed: Callable[..., np.ndarray]) -> dict[str, float]:

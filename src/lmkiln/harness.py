@@ -60,7 +60,8 @@ class LmkilnLM(TemplateLM):  # type: ignore[misc]
         if any(len(ending) > context for _, _, ending in requests):
             raise UserError(f"A continuation is longer than the model's context of {context} tokens.")
         texts = [([*start, *ending][-context - 1 :], len(ending)) for _, start, ending in requests]
-        return list(score_endings(self.model.scheduler, texts))
+        scores = score_endings(self.model.scheduler, texts)
+        return [(float(each.logprobs.sum(dtype=float)), bool(each.likeliest.all())) for each in scores]
 
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
         totals = []

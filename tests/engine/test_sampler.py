@@ -8,8 +8,9 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.special import logsumexp
 
-from lmkiln.engine.sampler import Sampler, Workspace
+from lmkiln.engine.sampler import Sampler, Workspace, log_normalisers
 from lmkiln.errors import UserError
 from lmkiln.sampling import Sampling
 
@@ -59,3 +60,14 @@ def test_temperature_zero_takes_the_first_best_and_masked_logits_are_never_drawn
 def test_logits_that_are_not_numbers_are_an_error(value):
     with pytest.raises(UserError, match="NaN"):
         Sampler(Workspace(40), Sampling(), 0, ()).draw(np.full(40, value, np.float32))
+
+
+@given(st.integers(0, 4), st.sampled_from([1, 15, 16, 17, 1000, 50_257]), st.sampled_from([0.1, 5, 300]))
+def test_log_normalisers_are_scipys(rows, size, spread):
+    logits = (np.random.default_rng(size).standard_normal((rows, size + 3), np.float32) * spread)[:, :size]
+    expected = logsumexp(logits.astype(float), axis=1)
+    np.testing.assert_allclose(log_normalisers(logits), expected, rtol=2e-7, atol=2e-6)
+    if rows:
+        logits[-1, size // 2] = np.nan
+        with pytest.raises(UserError, match="NaN"):
+            log_normalisers(logits)

@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from helpers import english, sends_signals
@@ -165,3 +166,16 @@ def test_a_bad_variant_is_refused_before_any_run(variants, message, text, tmp_pa
     with pytest.raises(UserError, match=message):
         lmkiln.compare(text, tmp_path / "study", variants, steps=5, model=SHAPE)
     assert not (tmp_path / "study").exists()
+
+
+def test_what_a_failed_run_printed_is_shown_and_the_study_stops(text, tmp_path):
+    source = EVERY_PART.replace(
+        "        return x\n", "        assert not self.training, 'my mistake'\n        return x\n"
+    )
+    with pytest.raises(UserError, match=r"(?s)run b/seed-0 stopped.*my mistake"):
+        variants = ["a", f"b:plugin={written(tmp_path / 'b.py', source)}"]
+        lmkiln.compare(text, tmp_path / "study", variants, steps=5, model=SHAPE)
+    assert not any(
+        "lmkiln.study.workers" in child.cmdline() for child in psutil.Process().children() if child.status() != "zombie"
+    )
+    assert not (tmp_path / "study/runs/a/seed-1").exists()

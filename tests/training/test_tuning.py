@@ -148,3 +148,12 @@ def test_embedding_learns_that_other_words_mean_the_same(kind, base, tmp_path):
         *([sentence(a, random_), sentence(b, random_), int(a == b)] for a, b in topics),
     ]
     assert model.evaluate(written(tmp_path / "b.csv", delimited(scored)))["spearman"] > 0.7
+
+
+def test_only_as_many_rows_are_prepared_as_the_budget_can_read(tmp_path, caplog):
+    words = english(200_000).split()
+    rows = [[" ".join(words[at : at + 20]), " ".join(words[at + 20 : at + 80])] for at in range(20_000)]
+    sheet = written(tmp_path / "a.csv", delimited([["question", "answer"], *rows]))
+    caplog.set_level("INFO")
+    model = lmkiln.train(sheet, tmp_path / "model", steps=2, model={"layers": 1, "width": 64, "vocab_size": 400})
+    assert "from an even 1/4 of it" in caplog.text and model.checkpoint.manifest.training["data"]["share"] == 0.25

@@ -2,12 +2,19 @@
 
 import operator
 from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
-from lmkiln.engine.request import log_softmax
+from lmkiln.engine.sampler import log_normalisers
 from lmkiln.engine.scheduler import Scheduler
 from lmkiln.executor import MAX_LOGIT_ROWS, Chunk
+
+
+class Scores(NamedTuple):
+    logprobs: np.ndarray
+    likeliest: np.ndarray  # whether no other token was likelier
 
 
 def read(scheduler: Scheduler, tokens: Sequence[int], first: int = 0, hidden: bool = False) -> Iterator[np.ndarray]:
@@ -26,38 +33,26 @@ def read(scheduler: Scheduler, tokens: Sequence[int], first: int = 0, hidden: bo
         start = end
 
 
-def negative_log_likelihood(scheduler: Scheduler, tokens: np.ndarray, counted: np.ndarray) -> float:
-    """Summed over those of `tokens[1:]` that are `counted`."""
-    total, position = 0.0, int(counted.argmax())
-    for logits in read(scheduler, tokens[:-1].tolist(), first=position) if counted.any() else ():
-        rows = np.flatnonzero(counted[position : position + len(logits)])
-        for some in np.array_split(rows, 1 + logits.size // (1 << 17)):  # a few rows at a time stay in the cache
-            total -= log_softmax(logits[some])[np.arange(len(some)), tokens[position + 1 + some]].sum(dtype=np.float64)
-        position += len(logits)
-    return float(total)
+def score_endings(scheduler: Scheduler, texts: Sequence[tuple[list[int], int]]) -> Iterator[Scores]:
+    """For each text's tokens and a count, the scores of that many last ones. Short texts share a run."""
 
-
-def score_endings(scheduler: Scheduler, texts: Sequence[tuple[list[int], int]]) -> Iterator[tuple[float, bool]]:
-    """For tokens and a count: the log probability of the last `count`, and whether each was the likeliest.
-
-    Short texts share a run.
-    """
-
-    def scored(logits: np.ndarray, tokens: list[int]) -> tuple[float, bool]:
-        ending = tokens[len(tokens) - len(logits) :]
-        logprob = sum(float(log_softmax(row)[token]) for row, token in zip(logits, ending, strict=True))
-        return logprob, logits.argmax(axis=1).tolist() == ending
+    def scored(logits: np.ndarray, targets: Sequence[int]) -> Scores:
+        logprobs = logits[np.arange(len(logits)), targets] - log_normalisers(logits)
+        return Scores(logprobs, logits.argmax(axis=1) == targets)
 
     sizes = [(len(tokens) - 1, count) for tokens, count in texts]
     for start, end in runs_that_fit(sizes, (scheduler.max_rows, MAX_LOGIT_ROWS)):
-        (tokens, count), some = texts[start], texts[start:end]
-        if len(some) == 1:
-            yield scored(np.concatenate(list(read(scheduler, tokens[:-1], len(tokens) - 1 - count))), tokens)
-            continue
-        with scheduler.exclusive() as executor:
-            logits = executor.run([Chunk(tokens[:-1], None, count) for tokens, count in some]).copy()
-        parts = np.split(logits, np.cumsum([count for _, count in some])[:-1])
-        yield from (scored(part, tokens) for part, (tokens, _) in zip(parts, some, strict=True))
+        some = texts[start:end]
+        targets = [token for tokens, count in some for token in tokens[len(tokens) - count :]]
+        if len(some) > 1:
+            with scheduler.exclusive() as executor:
+                parts = [scored(executor.run([Chunk(tokens[:-1], None, count) for tokens, count in some]), targets)]
+        else:
+            (tokens, count), left = some[0], iter(targets)
+            rows = read(scheduler, tokens[:-1], len(tokens) - 1 - count)
+            parts = [scored(logits, list(islice(left, len(logits)))) for logits in rows]
+        bounds = np.cumsum([count for _, count in some])[:-1]
+        yield from map(Scores, *(np.split(np.concatenate(column), bounds) for column in zip(*parts, strict=True)))
 
 
 def runs_that_fit(sizes: Sequence[tuple[int, ...]], limits: tuple[int, ...]) -> Iterator[tuple[int, int]]:

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from lmkiln.engine.sampler import Sampler
+from lmkiln.engine.sampler import Sampler, log_normalisers
 from lmkiln.engine.stopping import StopFilter
 from lmkiln.executor import SequenceCache
 from lmkiln.tokenizer import TextStream
@@ -36,14 +36,8 @@ class Generation:
         return self.text
 
 
-def log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted: np.ndarray = logits - logits.max(axis=-1, keepdims=True)
-    shifted -= np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
-    return shifted
-
-
 def score_token(logits: np.ndarray, token: int, top: int) -> TokenScore:
-    logs, top = log_softmax(logits), min(top, len(logits))
+    logs, top = logits - log_normalisers(logits[None]), min(top, len(logits))
     best = np.argpartition(-logs, top - 1)[:top] if top else ()
     ranked = sorted(((int(index), float(logs[index])) for index in best), key=lambda pair: (-pair[1], pair[0]))
     return TokenScore(token, float(logs[token]), ranked)

@@ -8,7 +8,6 @@ import ctypes
 import logging
 import os
 import subprocess
-import sys
 import threading
 from collections.abc import Callable
 
@@ -17,6 +16,7 @@ import llvmlite.binding as llvm
 
 from lmkiln import storage
 from lmkiln.jit.target import Target, current_target
+from lmkiln.processes import python_module
 
 log = logging.getLogger(__name__)
 
@@ -38,12 +38,15 @@ class Library:
         self._build: subprocess.Popen[bytes] | None = None
         if not storage.is_cached(self._path):
             _announce_build()
-            self._build = subprocess.Popen(
-                [sys.executable, "-P", "-m", "lmkiln.jit.build", module, real, str(self._path)],
+            self._build = python_module(
+                "lmkiln.jit.build",
+                module,
+                real,
+                str(self._path),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
-                env=_build_environment(target),
+                environment=_build_environment(target),
                 start_new_session=True,  # a Ctrl-C meant for us must not spoil the build
             )
 
@@ -99,6 +102,5 @@ def _announce_build() -> None:
 
 def _build_environment(target: Target) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
-    search_path = os.pathsep.join(entry for entry in sys.path if entry)
     # Numba only translates: `build` optimises the whole library once, instead of at every level of calls.
-    return inherited | {"LMKILN_CPU": target.name, "NUMBA_OPT": "0", "PYTHONPATH": search_path}
+    return inherited | {"LMKILN_CPU": target.name, "NUMBA_OPT": "0"}

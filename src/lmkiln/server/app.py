@@ -81,15 +81,15 @@ def make_app(service: Service) -> FastAPI:
 
     @app.post("/v1/embeddings")
     async def embeddings(request: Request) -> Response:
-        return JSONResponse(await service.embed(await read_body(request, schemas.Embeddings)))
+        return await service.embed(await read_body(request, schemas.Embeddings))
 
     @app.post("/v1/match")
     async def match(request: Request) -> Response:
-        return JSONResponse(await service.match(await read_body(request, schemas.Matching)))
+        return await service.match(await read_body(request, schemas.Matching))
 
     @app.post("/v1/attention")
     async def attention(request: Request) -> Response:
-        return JSONResponse(await service.attention(await read_body(request, schemas.Attention)))
+        return await service.attention(await read_body(request, schemas.Attention))
 
     return app
 

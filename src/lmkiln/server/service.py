@@ -3,12 +3,13 @@
 import base64
 import time
 from collections.abc import Callable
-from dataclasses import asdict
 from math import nan
 from pathlib import Path
 from typing import Any, TypeVar
 
 from anyio import CapacityLimiter, to_thread
+from pydantic_core import to_json
+from starlette.responses import Response
 
 from lmkiln.checkpoint import curve, read_metrics
 from lmkiln.engine import reading
@@ -50,6 +51,11 @@ class Service:
             return await to_thread.run_sync(work, limiter=threads or self._threads)
         finally:
             self._jobs -= 1
+
+    async def _answer(self, work: Callable[[], Any], threads: CapacityLimiter | None = None) -> Response:
+        """A reply can be megabytes of numbers, which the standard library writes several times as slowly."""
+        body = await self._compute(lambda: to_json(work(), inf_nan_mode="null"), threads)
+        return Response(body, media_type="application/json")
 
     def models(self) -> list[dict[str, Any]]:
         return [
@@ -138,7 +144,7 @@ class Service:
             on_end=lambda *counts: self.metrics.wrote(time.monotonic() - started, *counts),
         )
 
-    async def embed(self, body: schemas.Embeddings) -> dict[str, Any]:
+    async def embed(self, body: schemas.Embeddings) -> Response:
         embedder, texts = self._models.get(body.model or "", self.embedder), schemas.as_list(body.input)
         if embedder is None:
             raise Refusal(400, "This server has no model to embed with.", "model")
@@ -163,17 +169,17 @@ class Service:
                 "usage": {"prompt_tokens": count, "total_tokens": count},
             }
 
-        return await self._compute(work)
+        return await self._answer(work)
 
-    async def match(self, body: schemas.Matching) -> dict[str, Any]:
+    async def match(self, body: schemas.Matching) -> Response:
         if (faq := self.faq) is None:
             raise Refusal(400, "This server has no sheet to match against. Start it with --faq FILE.")
-        results = await self._compute(
-            lambda: faq.match([body.query] if isinstance(body.query, str) else body.query, body.top)
+        query, top = body.query, body.top
+        return await self._answer(
+            lambda: faq.match(query, top) if isinstance(query, str) else {"results": faq.match(query, top)}
         )
-        return asdict(results[0]) if isinstance(body.query, str) else {"results": list(map(asdict, results))}
 
-    async def attention(self, body: schemas.Attention) -> dict[str, Any]:
+    async def attention(self, body: schemas.Attention) -> Response:
         if (model := self.model) is None:
             raise Refusal(400, "This server has no model to look inside.")
         tokens = model.prompt_tokens(body.text[: limits.CHARACTERS_PER_TOKEN * limits.INSPECTED_TOKENS + 1])
@@ -182,7 +188,7 @@ class Service:
             or len(body.text) > limits.CHARACTERS_PER_TOKEN * limits.INSPECTED_TOKENS
         ):
             raise Refusal(400, f"The text may have at most {limits.INSPECTED_TOKENS} tokens.", "text")
-        return await self._compute(lambda: model.inspect(tokens).payload(), self._inspecting)
+        return await self._answer(lambda: model.inspect(tokens).payload(), self._inspecting)
 
 
 def _prompt_scores(model: Model, tokens: list[int], top: int) -> list[TokenScore]:

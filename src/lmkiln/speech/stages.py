@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lmkiln.engine.prefixes import shared_length
-from lmkiln.engine.request import log_softmax
+from lmkiln.engine.sampler import log_normalisers
 from lmkiln.executor import Chunk, Executor, SequenceCache
 
 SEMANTIC_SIZE, CODEBOOK_SIZE, CODEBOOKS = 10_000, 1024, 8
@@ -68,7 +68,8 @@ def semantic(
     while len(tokens) < steps:
         logits = _next_logits(executor, cache, inputs)[: SEMANTIC_SIZE + 1]  # the last one is the end
         token = draw(logits)
-        if token == SEMANTIC_SIZE or log_softmax(logits / (temperature or 1))[-1] >= np.log(_END_PROBABILITY):
+        tempered = logits / (temperature or 1)
+        if token == SEMANTIC_SIZE or tempered[-1] - log_normalisers(tempered[None])[0] >= np.log(_END_PROBABILITY):
             break
         tokens.append(token)
         inputs = [token]

@@ -1,9 +1,5 @@
-"""One run of a study, in a process of its own so that its speed and memory are its own.
+"""One run of a study."""
 
-python -m lmkiln.study.runner < JOB.json
-"""
-
-import sys
 import time
 from math import log
 from pathlib import Path
@@ -108,13 +104,3 @@ def run(job: Job) -> None:
             peak_memory=torch.cuda.max_memory_allocated(device) if device.type == "cuda" else peak_memory(),
         ).model_dump(exclude_unset=True)
         folder.finish(manifest.with_training(record.model_copy(update={"result": result})))
-
-
-if __name__ == "__main__":
-    try:
-        run(Job.model_validate_json(sys.stdin.buffer.read()))
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except (UserError, OSError) as error:
-        print(error, file=sys.stderr)
-        sys.exit(2)

@@ -1,16 +1,10 @@
 """A study's folder: its design, its runs, and which of them are still to do."""
 
 import logging
-import os
-import queue
-import signal
-import subprocess
-import sys
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
 from typing import NamedTuple
-
-import torch
 
 from lmkiln import checkpoint, storage
 from lmkiln.errors import UserError, validated
@@ -23,6 +17,7 @@ from lmkiln.progress import counted, quantity
 from lmkiln.spec import Spec
 from lmkiln.study.design import FORMAT_VERSION, LADDER, SHAPE, Design, Score, Variant
 from lmkiln.study.runner import Job
+from lmkiln.study.workers import run_jobs
 from lmkiln.training import machine
 from lmkiln.training.job import Record, Start
 from lmkiln.training.options import Options
@@ -214,53 +209,15 @@ class Study:
             threads=threads,
         )
 
-    def _devices(self) -> Iterator[str]:
-        if self._device.type == "cuda" and self._device.index is None:
-            return (f"cuda:{index}" for index in range(torch.cuda.device_count()))
-        return iter([str(self._device)])
-
     def _run_all(self, runs: Sequence[Run]) -> None:
-        """One at a time on each device. The first failure, or Ctrl-C, lets the others save and stop."""
-        devices, todo = list(self._devices()), queue.SimpleQueue[tuple[int, Run] | None]()
-        for number, run in enumerate(runs, 1):
-            if self.result(run) is None:
-                todo.put((number, run))
-        for _ in devices:
-            todo.put(None)
-        children: list[subprocess.Popen[bytes]] = []
-        stopping = False
-
-        def work(device: str) -> None:
-            for number, run in iter(todo.get, None):
-                if stopping:
-                    return
-                job = self._job(run, device, max(1, self._threads // len(devices)))
-                command = [sys.executable, "-P", "-m", "lmkiln.study.runner"]
-                environment = os.environ | {
-                    "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-                    "PYTHONIOENCODING": "utf-8",
-                }
-                children.append(
-                    child := subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, env=environment)
-                )
-                messages = child.communicate(job.model_dump_json().encode())[1].decode(errors="replace").strip()
-                if (result := self.result(run)) is None:
-                    raise UserError(f"The run {run.name} stopped: {messages or 'it was killed.'}")
-                score = "diverged" if result.bits_per_byte is None else f"{result.bits_per_byte:.4f} bits per byte"
-                log.info(f"[{number}/{len(runs)}] {run.name}: {score}")
-
-        with ThreadPoolExecutor(len(devices)) as pool:
-            workers = [pool.submit(work, device) for device in devices]
-            try:
-                while (outcome := wait(workers, 0.2, "FIRST_EXCEPTION")).not_done and not any(
-                    each.exception() for each in outcome.done
-                ):
-                    pass
-                for worker in outcome.done:
-                    worker.result()
-            except KeyboardInterrupt:
-                raise KeyboardInterrupt("The study is saved. Run the same command to go on.") from None
-            finally:
-                stopping = True
-                for child in children if sys.platform != "win32" else ():  # there, the console tells them itself
-                    child.send_signal(signal.SIGTERM)
+        todo = [(number, run) for number, run in enumerate(runs, 1) if self.result(run) is None]
+        try:
+            with closing(run_jobs([partial(self._job, run) for _, run in todo], self._device, self._threads)) as ended:
+                for index, printed in ended:
+                    number, run = todo[index]
+                    if (result := self.result(run)) is None:
+                        raise UserError(f"The run {run.name} stopped: {printed or 'it was killed.'}")
+                    score = "diverged" if result.bits_per_byte is None else f"{result.bits_per_byte:.4f} bits per byte"
+                    log.info(f"[{number}/{len(runs)}] {run.name}: {score}")
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt("The study is saved. Run the same command to go on.") from None

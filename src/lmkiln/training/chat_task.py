@@ -86,13 +86,14 @@ class ChatTask:
             manifest = manifest.model_copy(
                 update={"sampling": manifest.sampling.replace(temperature=0, repetition_penalty=1)}
             )
-        return Plan(manifest, tokenizer, settings, DataPlan())
+        return Plan(manifest, tokenizer, settings, DataPlan(share=1 if self._memorise else brief.share(spec, tokens)))
 
     def load(self, plan: Plan) -> Material:
         chat, settings, trouble = ChatFormat(plan.tokenizer), plan.settings, Counter[str]()
         length = settings.sequence_length or plan.manifest.model.context
         forms, stored = [], []
-        for first, *others in self._forms:
+        chosen = self._forms[:: round(1 / plan.data.share)]
+        for first, *others in chosen:
             examples = _examples(chat, first, length, trouble)
             typed = [example for form in others for example in _examples(chat, form, length, Counter())]
             forms += [[*examples, *typed]] if len(examples) == 1 else [[example] for example in examples]
@@ -103,9 +104,9 @@ class ChatTask:
                 "--train.sequence_length, and check that the rows hold an assistant's turn."
             )
         for what, count in trouble.items():
-            log.warning(f"{count} of {len(self._rows)} rows {what}.")
+            log.warning(f"{count} of {len(chosen)} rows {what}.")
         batches = ExampleBatches(forms, length, settings.batch_size, settings.seed)
-        summary = f"{len(self._rows):,} rows, {quantity(batches.size)} tokens"
+        summary = f"{len(self._rows):,} rows, {quantity(batches.size)} tokens{plan.data.described}"
         validation = [example for row in self._held_out for example in _examples(chat, row, length, Counter())]
         summary += ", each also as people type it" * self._memorise + f"; {len(validation)} for validation" * bool(
             validation

@@ -27,6 +27,10 @@ class DataPlan(BaseModel):
     read_limit: PositiveInt | None = None  # the bytes of text that there was time to read
     longest: PositiveInt | None = None  # the tokens of a text to embed
 
+    @property
+    def described(self) -> str:
+        return f" from an even 1/{1 / self.share:.0f} of it, which is more than this budget can read" * (self.share < 1)
+
 
 class Record(BaseModel):
     """The `training` part of a model's manifest."""

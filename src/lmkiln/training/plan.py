@@ -72,6 +72,13 @@ class Brief:
     def tokens(self, spec: Spec) -> int:
         return self.steps(spec) * self.batch_size(spec) * self.length(spec)
 
+    def share(self, spec: Spec, data_tokens: float) -> float:
+        """How much of the data is worth preparing, with room for a run that is faster than planned.
+
+        It is a power of two, so that budgets which are alike find the same tokens in the cache.
+        """
+        return min(1.0, 2.0 ** ceil(log2(max(1e6, 1.5 * self.tokens(spec)) / data_tokens)))
+
 
 def body_size(spec: Spec) -> int:
     """The parameters of the layers."""

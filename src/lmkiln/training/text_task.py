@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable
-from math import ceil, log2
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from lmkiln.training.plan import Brief, choose_settings, choose_spec
 
 log = logging.getLogger(__name__)
 
-_SPARE_BYTES_PER_TOKEN = 6  # prepared for each token that the budget should buy, with room for a faster run
+_BYTES_PER_TOKEN = 4  # at most, as a rule
 _TUNING_LENGTH = 512
 _MOST_VALIDATION_BYTES = 20 << 20
 
@@ -65,8 +64,7 @@ class TextTask:
         brief = brief.fixing(sequence_length=min(spec.context, _TUNING_LENGTH)) if start.base else brief
         if not spec.causal:
             raise UserError("A model that is not causal sees the token that it should predict. Use --task embed.")
-        # A power of two, so that budgets which are alike find the same tokens in the cache.
-        share = min(1.0, 2.0 ** ceil(log2(max(4e6, brief.tokens(spec) * _SPARE_BYTES_PER_TOKEN) / text.size)))
+        share = brief.share(spec, text.size / _BYTES_PER_TOKEN)
         settings = choose_settings(brief, spec, len(self._tokens(share, tokenizer)[1]), start.tuning)
         manifest = start.manifest(brief, spec, tokenizer)
         return Plan(
@@ -80,9 +78,7 @@ class TextTask:
         batches = TextBatches(
             ids, plan.tokenizer, context, settings.batch_size, settings.seed, settings.short_start, settings.noise
         )
-        summary = f"{quantity(text.size)}B of text, {quantity(len(ids))} tokens"
-        if plan.data.share < 1:
-            summary += f" from an even 1/{1 / plan.data.share:.0f} of it, which is more than this budget can read"
+        summary = f"{quantity(text.size)}B of text, {quantity(len(ids))} tokens{plan.data.described}"
         held_out = tokens.ScoredText.of(plan.tokenizer, self._validation_text(text, chosen))
         if not held_out.counted.any():
             return Material(batches, None, f"{summary}; too little, or too repetitive, to hold any out")

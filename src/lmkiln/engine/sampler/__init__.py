@@ -1,4 +1,4 @@
-"""Chooses a token from logits, in compiled code and without sorting the vocabulary."""
+"""Chooses a token from logits, or scores one, in compiled code and without sorting the vocabulary."""
 
 import struct
 from collections.abc import Callable, Iterable
@@ -6,17 +6,31 @@ from collections.abc import Callable, Iterable
 import numpy as np
 import xxhash
 
-from lmkiln.engine.sampler.arguments import BUCKETS, Draw
+from lmkiln.engine.sampler.arguments import BUCKETS, Draw, Normalise
 from lmkiln.errors import UserError
 from lmkiln.jit.abi import aligned_zeros, encode, round_up
 from lmkiln.jit.library import Library, library
 from lmkiln.sampling import Sampling
 
+_NOT_NUMBERS = "The model's output holds NaN or infinity. Its weights are damaged, or diverged."
 _CHANGING = struct.Struct("5q")  # the fields of Draw up to `seen_count`
 
 
 def sampler_library() -> Library:
     return library("lmkiln.engine.sampler.kernels")
+
+
+def log_normalisers(logits: np.ndarray) -> np.ndarray:
+    """(rows,): what to subtract from each row of float32 logits (rows, size) to get log probabilities."""
+    if logits.dtype != np.float32 or logits.ndim != 2 or (logits.size and logits.strides[1] != 4):
+        raise ValueError("The logits do not fit the kernel.")
+    out = np.empty(len(logits), np.float32)
+    sampler_library().kernel("normalise")(
+        encode(Normalise(logits, len(logits), logits.strides[0] // 4, logits.shape[1], out))
+    )
+    if not np.isfinite(out).all():
+        raise UserError(_NOT_NUMBERS)
+    return out
 
 
 class Workspace:
@@ -61,7 +75,7 @@ class Sampler:
         _CHANGING.pack_into(self._arguments.data, 0, *changing)
         token = self._kernel(self._address)
         if token < 0:
-            raise UserError("The model's output holds NaN or infinity. Its weights are damaged, or diverged.")
+            raise UserError(_NOT_NUMBERS)
         if self._penalises:
             self._see(token)
         return token

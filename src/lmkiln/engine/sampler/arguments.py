@@ -19,3 +19,11 @@ class Draw(NamedTuple):
     values: F32  # three scratch arrays, each longer than the logits rounded up to BUCKETS
     weights: F32
     tokens: I32
+
+
+class Normalise(NamedTuple):
+    logits: F32
+    rows: int
+    stride: int
+    size: int
+    out: F32  # for each row, the log of the sum of its exponentials

@@ -1,8 +1,9 @@
 """Top-k and top-p are both a threshold, found by bisection with vector compares. Ties at it are all kept."""
 
 from collections.abc import Callable
+from math import log
 
-from lmkiln.engine.sampler.arguments import BUCKETS, Draw
+from lmkiln.engine.sampler.arguments import BUCKETS, Draw, Normalise
 from lmkiln.jit.abi import F32, LANES
 from lmkiln.jit.maths import LOWEST, copy, exp
 from lmkiln.jit.vector import (
@@ -20,7 +21,7 @@ from lmkiln.jit.vector import (
     where,
 )
 
-_decode = decoder(Draw)
+_as_draw, _as_normalise = decoder(Draw), decoder(Normalise)
 
 
 @kernel
@@ -72,7 +73,7 @@ def _sum(weights: F32, count: int) -> float:
 
 def draw(address: int) -> int:
     """The chosen token, or -1 if the logits are not numbers."""
-    op = _decode(address)
+    op = _as_draw(address)
     values, count, whole = op.values, op.size, op.size & -LANES
     copy(values, op.logits, whole)
     for index in range(whole, count + BUCKETS):
@@ -123,5 +124,26 @@ def draw(address: int) -> int:
     return op.tokens[start] + 0
 
 
+def normalise(address: int) -> int:
+    op = _as_normalise(address)
+    whole = op.size & -LANES
+    for row in range(op.rows):
+        logits, peaks = op.logits + row * op.stride, floats(LOWEST)
+        for index in range(0, whole, LANES):
+            peaks = maximum(peaks, load(logits, index))
+        for index in range(whole, op.size):
+            peaks = maximum(peaks, logits[index])
+        peak, mass = largest(peaks), 0.0
+        for start in range(0, whole, 64 * LANES):  # float32 would round small terms away in one long sum
+            sums = floats(0.0)
+            for index in range(start, min(whole, start + 64 * LANES), LANES):
+                sums += exp(load(logits, index) - peak)
+            mass += total(sums)
+        for index in range(whole, op.size):
+            mass += largest(exp(floats(logits[index] - peak)))
+        op.out[row] = peak + log(mass)
+    return 0
+
+
 def entry_points(real: str) -> dict[str, Callable[[int], int]]:
-    return {"draw": draw}
+    return {"draw": draw, "normalise": normalise}
