@@ -39,6 +39,9 @@ def test_the_least_recently_used_files_go_past_the_limit(tmp_path, monkeypatch):
             partial.write_bytes(bytes(100))
         os.utime(tmp_path / name, (age, age))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "c", "d"]
+    for name in "efgh":  # a corpus over the limit must outlive the writing of its tokens
+        storage.write_cached(tmp_path / name, bytes(300))
+    assert {path.name for path in tmp_path.iterdir()} >= set("efgh")
 
 
 @pytest.mark.parametrize(

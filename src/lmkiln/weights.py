@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors import safe_open
@@ -11,6 +12,16 @@ from lmkiln.errors import UserError, reading
 from lmkiln.spec import Shape, Spec
 
 _READ_WHOLE_BYTES = 64 << 20
+
+
+def real_dtype(name: str) -> np.dtype[Any]:
+    """NumPy learns bfloat16 from ml_dtypes, whose import can take longer than all the rest of a command."""
+    if name != "bf16":
+        return np.dtype({"f32": np.float32, "f16": np.float16}[name])
+    import ml_dtypes
+
+    bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return bfloat16
 
 
 class Weights(Mapping[str, np.ndarray]):
@@ -88,11 +99,11 @@ def open_safetensors(paths: Sequence[Path]) -> Weights:
 
 def _reader(path: Path, identity: str, names: Sequence[str]) -> Callable[[str], np.ndarray]:
     def read(wanted: Sequence[str]) -> dict[str, np.ndarray]:
-        import ml_dtypes  # noqa: F401  # teaches NumPy bfloat16
-
         with reading(path, "safetensors"), safe_open(path, "numpy") as file:
             if file_identity(path) != identity:
                 raise UserError(f"{path} changed while it was being read. Load the model again.")
+            if any(file.get_slice(name).get_dtype() == "BF16" for name in wanted):
+                real_dtype("bf16")
             return {name: file.get_tensor(name) for name in wanted}
 
     if path.stat().st_size > _READ_WHOLE_BYTES:

@@ -12,6 +12,7 @@ from helpers import random_model, random_tokens, tiny_checkpoint, tiny_model, ti
 from hypothesis import given
 from hypothesis import strategies as st
 
+import lmkiln
 from lmkiln import UserError, checkpoint
 from lmkiln.engine.stopping import StopFilter
 from lmkiln.presets import PRESETS
@@ -193,5 +194,7 @@ def test_idle_threads_sleep():
 
 def test_generating_on_a_cpu_imports_neither_torch_nor_numba(tmp_path):
     checkpoint.write_folder(tmp_path / "model", tiny_checkpoint(tiny_spec()))
-    script = "import sys, lmkiln; lmkiln.load(sys.argv[1]).generate('a'); print({'torch', 'numba'} & set(sys.modules))"
+    script = "import sys, lmkiln; lmkiln.load(sys.argv[1]).generate('a'); "
+    script += "print({'torch', 'numba', 'ml_dtypes'} & set(sys.modules))"
+    lmkiln.load(tmp_path / "model")  # packing does need ml_dtypes
     assert subprocess.check_output([sys.executable, "-c", script, tmp_path / "model"], text=True) == "set()\n"

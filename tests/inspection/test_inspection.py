@@ -82,3 +82,13 @@ def test_a_picture_is_drawn_and_limits_are_stated(tmp_path):
         model.inspect("a").save(tmp_path / "b.png", layer=3)
     with pytest.raises(lmkiln.UserError, match="at most 1024"):
         model.inspect([1] * 1025)
+
+
+def test_512_tokens_in_12_layers_of_12_heads_make_a_light_page(page, tmp_path):
+    model = tiny_model("gpt2", context=512, layers=12, heads=12, width=96)
+    model.inspect((model.tokenizer.encode(TEXT) * 512)[:512]).save(tmp_path / "a.html")
+    page.goto((tmp_path / "a.html").as_uri())
+    page.get_by_role("button", name="Layer 11, head 11").click()
+    expect(page.get_by_text("Layer 11, head 11")).to_be_visible()
+    assert page.get_by_role("group", name="Attention from the chosen token").locator("span").count() == 512
+    assert page.locator("*").count() < 3000 and page.locator("b").count() == 0  # for 38 million weights

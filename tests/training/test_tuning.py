@@ -157,3 +157,12 @@ def test_only_as_many_rows_are_prepared_as_the_budget_can_read(tmp_path, caplog)
     caplog.set_level("INFO")
     model = lmkiln.train(sheet, tmp_path / "model", steps=2, model={"layers": 1, "width": 64, "vocab_size": 400})
     assert "from an even 1/4 of it" in caplog.text and model.checkpoint.manifest.training["data"]["share"] == 0.25
+
+
+def test_in_packed_conversations_only_the_assistants_tokens_are_targets(tmp_path, monkeypatch):
+    batches, find = [], Learner.find_gradients
+    monkeypatch.setattr(Learner, "find_gradients", lambda *given: (batches.append(given[1]), find(*given))[1])
+    sheet = written(tmp_path / "a.csv", "question,answer\nyes,yes\nyes yes,yes\n")
+    model = lmkiln.train(sheet, tmp_path / "model", steps=1, model=SHAPE)
+    for targets in batches[0].targets:
+        assert model.tokenizer.decode(targets[targets >= 0].tolist(), markers=True) == "yes<|im_end|>" * 2

@@ -6,7 +6,6 @@ from contextlib import suppress
 from math import prod
 from typing import IO, Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from lmkiln.cpu.instructions import FLOAT_BITS, GROUP, PANEL, group_bytes
@@ -15,10 +14,10 @@ from lmkiln.errors import UserError
 from lmkiln.jit.abi import LANES, round_up
 from lmkiln.jit.target import current_target
 from lmkiln.spec import Spec
+from lmkiln.weights import real_dtype
 
 # For each precision, the format of whatever is not quantised: tables, the cache, and float weights.
 REALS = {"int8": "f16", "int4": "f16", "bf16": "bf16", "f32": "f32"}
-_DTYPES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32}
 _HUGE_WRITE = 8 << 20
 _BLOCK_VALUES = 1 << 17  # packed at a time, so that the work stays in the cache
 
@@ -51,7 +50,7 @@ class Packing:
     """The file's layout, which follows from the spec and the precision alone."""
 
     def __init__(self, spec: Spec, precision: str) -> None:
-        self.spec, self.precision, self.real = spec, precision, _DTYPES[REALS[precision]]
+        self.spec, self.precision, self.real = spec, precision, real_dtype(REALS[precision])
         self.entries: dict[str, Entry] = {}
         self.size = 0
         width, shapes = _padded(spec.width, GROUP), spec.tensors()
@@ -108,7 +107,7 @@ class Packing:
             dtype, shape = np.uint8, (len(rows) // PANEL, len(columns) // GROUP * group_bytes(bits))
         else:
             together = 1 if bits is None else PANEL
-            dtype, shape = dtype or self.real, (len(rows) // together, len(columns) * together)
+            dtype, shape = self.real if dtype is None else dtype, (len(rows) // together, len(columns) * together)
         self.entries[name] = Entry(source, rows, columns, bits, dtype, shape, self.size)
         self.size += round_up(prod(shape) * np.dtype(dtype).itemsize, 64)
 

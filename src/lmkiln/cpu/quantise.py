@@ -2,10 +2,10 @@
 
 from functools import cache
 
-import ml_dtypes
 import numpy as np
 
 from lmkiln.cpu.instructions import GROUP, LEVELS, PANEL
+from lmkiln.weights import real_dtype
 
 # Values that a group's largest weight may be scaled to, of which the best fit is kept.
 _INT4_TRIALS = (-110, -119, -127, -136, -145, 104, 112, 120, 128)
@@ -26,7 +26,7 @@ def _nearest_level() -> np.ndarray:
 
 def _to_int8(groups: np.ndarray, offset: int) -> tuple[np.ndarray, np.ndarray]:
     peaks = np.maximum(groups.max(axis=1), -groups.min(axis=1)).clip(min=1e-30)
-    scales = (peaks * np.float32(1.004 / 127)).astype(ml_dtypes.bfloat16)  # rounding must not make it too small
+    scales = (peaks * np.float32(1.004 / 127)).astype(real_dtype("bf16"))  # rounding must not make it too small
     groups /= scales.astype(np.float32)[:, None]
     return scales, np.rint(groups, out=groups).astype(np.int8).view(np.uint8) + np.uint8(offset)
 
@@ -50,7 +50,7 @@ def _to_int4(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         )
     best = (products**2 / squares).argmax(axis=0)
     scales = (products / squares)[best, np.arange(len(groups))] * peaks
-    return scales.astype(ml_dtypes.bfloat16), _nearest_level().take(places(trials[best, None]))
+    return scales.astype(real_dtype("bf16")), _nearest_level().take(places(trials[best, None]))
 
 
 def quantised_panels(matrix: np.ndarray, bits: int, offset: int) -> np.ndarray:

@@ -4,22 +4,20 @@ import json
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
-import numpy as np
-
 from lmkiln import storage
 from lmkiln.checkpoint import Checkpoint, write_tensors
 from lmkiln.errors import unknown
 from lmkiln.formats import model_card, names
 from lmkiln.formats.families import config_from_spec, spec_from_config
 from lmkiln.formats.names import with_zero_biases
+from lmkiln.weights import real_dtype
 
-_DTYPES: dict[str, Any] = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
+_PRECISIONS = ("f32", "f16", "bf16")
 
 
 def write_huggingface(checkpoint: Checkpoint, out: Path, precision: str) -> None:
-    if precision not in _DTYPES:
-        raise unknown("precision for a Hugging Face folder", precision, _DTYPES)
+    if precision not in _PRECISIONS:
+        raise unknown("precision for a Hugging Face folder", precision, _PRECISIONS)
     config, tokenizer = config_from_spec(checkpoint.spec), checkpoint.tokenizer
     stock = spec_from_config(config, "the export")
     layout = names.GPT2 if config["model_type"] == "gpt2" else names.LLAMA
@@ -39,7 +37,7 @@ def write_huggingface(checkpoint: Checkpoint, out: Path, precision: str) -> None
         ("pad_token", "unk_token"), tokenizer.named_markers().get("eos_token")
     )
     files = {
-        "config.json": config | ids | {"dtype": np.dtype(_DTYPES[precision]).name},
+        "config.json": config | ids | {"dtype": real_dtype(precision).name},
         "generation_config.json": generation | ids,
         "tokenizer_config.json": settings,
     }
@@ -51,5 +49,5 @@ def write_huggingface(checkpoint: Checkpoint, out: Path, precision: str) -> None
         for name, text in texts.items():
             storage.write_text(folder / name, text)
         theirs = layout.to_theirs(stock, with_zero_biases(stock, checkpoint.weights))
-        tensors = {name: tensor.astype(_DTYPES[precision], copy=False) for name, tensor in theirs}
+        tensors = {name: tensor.astype(real_dtype(precision), copy=False) for name, tensor in theirs}
         write_tensors(folder / "model.safetensors", tensors, {"format": "pt"})

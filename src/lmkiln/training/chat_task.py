@@ -92,7 +92,9 @@ class ChatTask:
         chat, settings, trouble = ChatFormat(plan.tokenizer), plan.settings, Counter[str]()
         length = settings.sequence_length or plan.manifest.model.context
         forms, stored = [], []
-        chosen = self._forms[:: round(1 / plan.data.share)]
+        # Not every nth row: a sheet may alternate between languages or topics.
+        order = np.random.default_rng(0).permutation(len(self._forms))
+        chosen = [self._forms[row] for row in np.flatnonzero(order < plan.data.share * len(order)).tolist()]
         for first, *others in chosen:
             examples = _examples(chat, first, length, trouble)
             typed = [example for form in others for example in _examples(chat, form, length, Counter())]
