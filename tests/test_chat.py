@@ -102,3 +102,16 @@ def test_a_pretrained_template_gives_the_ids_of_transformers():
     for messages in (turns(" Xin chào!\n"), turns("a", "\n b 12", "c 🐕", system="Be brief.")):
         expected = AutoTokenizer.from_pretrained(name).apply_chat_template(messages, add_generation_prompt=True)
         assert ChatFormat(open_tokenizer(name)).prompt(messages, 1000) == expected["input_ids"]
+
+
+def test_a_very_long_history_is_tokenized_only_near_its_end_and_a_huge_message_is_refused(monkeypatch):
+    chat, counts = chat_format(), []
+    messages = turns(*(f"The fox sees the {number}." for number in range(20_001)), system="Be kind.")
+    encode_all = chat.tokenizer.encode_all
+    monkeypatch.setattr(chat.tokenizer, "encode_all", lambda texts: (counts.append(len(texts)), encode_all(texts))[1])
+    text = chat.tokenizer.decode(chat.prompt(messages, 200))
+    assert "Be kind." in text and "19999" in text and "20000" in text and counts[0] < 2000
+    with pytest.raises(UserError, match="4,194,304 characters"):
+        chat.prompt(turns("a" * (1 << 22) + "b"), 200)
+    with pytest.raises(UserError, match="4,194,304 characters"):
+        tiny_model().generate("a" * (1 << 22) + "b")

@@ -3,13 +3,14 @@
 import datetime
 import json
 import re
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, NoReturn, TypedDict
 
 from lmkiln.errors import UserError, unknown
-from lmkiln.tokenizer import TURN_END, TURN_START, Markers, Tokenizer
+from lmkiln.tokenizer import CHARACTERS_PER_TOKEN, LONGEST_PROMPT, TURN_END, TURN_START, Markers, Tokenizer
 
 ROLES = ("system", "user", "assistant", "tool")
 MOST_MESSAGES = 100_000
@@ -121,10 +122,18 @@ class ChatFormat:
     def prompt(self, messages: Sequence[Message], room: int) -> list[int]:
         """The ids that ask for a reply, without as many of the oldest turns as it takes to fit `room`."""
         system = list(messages[: messages[0]["role"] == "system"])
-        if sum(len(message["content"]) for message in messages) < 16 * room:
+        offsets = [0, *accumulate(len(message["content"]) for message in messages)]
+        if offsets[-1] < 16 * room:
             tokens = self.encode(self.render(messages, True))
             if len(tokens) <= room:
                 return tokens
+        # What is far too old to fit is not even tokenized. It goes in large steps, for the same reason as below.
+        step = CHARACTERS_PER_TOKEN * room
+        first = bisect_right(offsets, (offsets[-1] // step - 2) * step) - 1
+        asked = [index for index in range(len(system), first + 1) if messages[index]["role"] == "user"]
+        messages = [*system, *messages[max(asked, default=len(system)) :]]
+        if any(len(message["content"]) > LONGEST_PROMPT for message in messages):
+            raise UserError(f"A message has over {LONGEST_PROMPT:,} characters, which is the limit.")
         # Turns go a third of the room at a time, so that the next replies can still reuse the cache.
         lengths = (len(ids) + 4 for ids in self.tokenizer.encode_all([message["content"] for message in messages]))
         before = [0, *accumulate(lengths)]

@@ -169,8 +169,6 @@ class Model:
 
     def prompt_tokens(self, prompt: Prompt, markers: bool = False) -> list[int]:
         """Checked ids. An empty prompt stands for the start of a document."""
-        if isinstance(prompt, str) and len(prompt) > MOST_TOKENS:
-            raise UserError(f"The prompt has {len(prompt):,} characters, and the limit is {MOST_TOKENS:,}.")
         tokens = self.tokenizer.encode(prompt, framed=True, markers=markers) if isinstance(prompt, str) else prompt
         return self._checked(tokens) or [self.tokenizer.start]
 

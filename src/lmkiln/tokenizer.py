@@ -23,6 +23,8 @@ WORD_PATTERN = (
 )
 GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 END_OF_TEXT, TURN_START, TURN_END = MARKERS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
+LONGEST_PROMPT = 1 << 22  # characters; a corpus goes through `encode_all`
+CHARACTERS_PER_TOKEN = 64  # at most, over any real text
 SMALLEST_VOCABULARY = 256 + len(MARKERS)
 _USUAL_END_MARKERS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 
@@ -153,7 +155,11 @@ class Tokenizer:
     def encode(self, text: str, *, framed: bool = False, markers: bool = False) -> list[int]:
         """`framed` adds the markers that the tokenizer puts around a text; `markers` reads those spelt in it."""
         backend = self._marker_reader if markers else self.backend
-        return list(backend.encode(self._checked(text), add_special_tokens=framed).ids)
+        if isinstance(text, str) and len(text) > LONGEST_PROMPT:
+            raise UserError(f"The text has over {LONGEST_PROMPT:,} characters, which is the limit.")
+        if len(self._checked(text)) < 10_000:
+            return list(backend.encode(text, add_special_tokens=framed).ids)
+        return list(backend.encode_batch_fast([text], add_special_tokens=framed)[0].ids)  # keeps no offsets
 
     def encode_all(self, texts: Sequence[str], *, framed: bool = False) -> list[list[int]]:
         encodings = self.backend.encode_batch_fast(list(map(self._checked, texts)), add_special_tokens=framed)

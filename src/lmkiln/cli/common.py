@@ -32,6 +32,7 @@ TrainSettings = Annotated[
 ]
 Text = Annotated[str, Parameter(allow_leading_hyphen=True)]
 Plugin = Annotated[Path | None, Parameter(help="A Python file of your own modules for the model. It is run.")]
+_MOST_STDIN_BYTES = 1 << 25  # any text that fills it is past its command's own limit
 _CONTROLS = dict.fromkeys(code for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t")
 
 
@@ -89,7 +90,7 @@ class Matching(SheetColumns):
 def text_or_stdin(text: str) -> str:
     if text != "-":
         return text
-    return sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n")
+    return sys.stdin.buffer.read(_MOST_STDIN_BYTES).decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n")
 
 
 def printable(text: str) -> str:

@@ -1,6 +1,5 @@
 """The rows of JSON, JSON Lines and Parquet files."""
 
-import io
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -11,7 +10,7 @@ from lmkiln.data.cells import Row, column_key, known_columns
 from lmkiln.data.files import open_bytes, read_lines, read_text, suffix
 from lmkiln.errors import UserError, reading
 
-MAX_JSON_CHARACTERS = 1 << 29  # a .json file is parsed whole
+MAX_JSON_SIZE = 1 << 29  # a .json file is parsed whole
 Records = Iterable[tuple[int, Any]]
 _DECODER = json.JSONDecoder(parse_float=str)  # an answer of 1.50 keeps its 0
 
@@ -43,11 +42,13 @@ def _json_lines(path: Path, encoding: str | None) -> Records:
 
 def _json(path: Path, encoding: str | None) -> Records:
     """A list of records, an object that holds a table, or records one after another."""
-    buffer = io.StringIO()
+    pieces, size = [], 0
     for piece in read_text(path, encoding):
-        if buffer.write(piece) and buffer.tell() > MAX_JSON_CHARACTERS:
-            raise UserError(f"{path} is over {MAX_JSON_CHARACTERS >> 20} MB. Save it as JSON Lines (.jsonl).")
-    text, values, end, visible = buffer.getvalue(), [], 0, re.compile(r"\S")
+        pieces.append(piece)
+        if max(size := size + len(piece), path.stat().st_size) > MAX_JSON_SIZE:
+            raise UserError(f"{path} is over {MAX_JSON_SIZE >> 20} MB. Save it as JSON Lines (.jsonl).")
+    text, values, end, visible = "".join(pieces), [], 0, re.compile(r"\S")
+    del pieces
     with reading(path, "JSON"):
         while start := visible.search(text, end):
             value, end = _DECODER.raw_decode(text, start.start())

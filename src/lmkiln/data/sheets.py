@@ -12,7 +12,7 @@ from lmkiln.data.columns import Columns, missing_columns
 from lmkiln.data.documents import read_files, text_column
 from lmkiln.data.files import read_lines, suffix
 from lmkiln.data.sources import Source, some
-from lmkiln.data.tables import Table, is_table, read_tables
+from lmkiln.data.tables import Table, has_more_rows, is_table, read_tables
 from lmkiln.errors import UserError
 from lmkiln.progress import counted, remark, remarks
 
@@ -24,12 +24,18 @@ _ENTAILMENT = {"entailment": 1.0, "neutral": 0.5, "contradiction": 0.0}
 def tables(source: Source) -> Iterator[Table]:
     others = [path for path in source.paths if not is_table(path)]
     for path, named in source.files:
+        if has_more_rows(path, source.encoding, MOST_ROWS):
+            raise _too_many(path)
         if is_table(path):
             yield from read_tables(path, source.encoding)
         elif named or len(others) == len(source.files):
             raise UserError(f"{path} is not a table. Use CSV, TSV, xlsx, JSON, JSON Lines or Parquet.")
     if others:
         remark(f"Left out {counted(len(others), 'file')} of other kinds than tables: {some(others)}")
+
+
+def _too_many(name: object) -> UserError:
+    return UserError(f"{name} takes the data past the limit of {MOST_ROWS:,} rows.")
 
 
 def _first_tables(source: Source) -> list[Table]:
@@ -59,7 +65,7 @@ def _filled(
     for row in table.rows:
         cells = [table.text(row, column).strip() for column in needed]
         if len(so_far) >= MOST_ROWS:
-            raise UserError(f"{table.name} takes the data past the limit of {MOST_ROWS:,} rows.")
+            raise _too_many(table.name)
         if all(cells):
             yield row, cells
         else:

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
 from pathlib import Path
 
 from lmkiln.data import records, workbooks
 from lmkiln.data.cells import Row, cell_text, column_key
 from lmkiln.data.delimited import read_delimited
-from lmkiln.data.files import suffix
+from lmkiln.data.files import open_bytes, read_lines, suffix
 from lmkiln.data.grids import SAMPLE_ROWS, grid_rows
-from lmkiln.errors import UserError, unknown
+from lmkiln.errors import UserError, reading, unknown
+from lmkiln.progress import remarks
 
 _SUFFIXES = {".csv", ".tsv", *records.READERS, *workbooks.SUFFIXES}
 
@@ -47,6 +48,24 @@ class Table:
 
 def is_table(path: Path) -> bool:
     return suffix(path) in _SUFFIXES
+
+
+def has_more_rows(path: Path, encoding: str | None, most: int) -> bool:
+    """Whether a file of lines has more than `most` rows, in a fraction of the time and memory of reading them."""
+    if suffix(path) not in (".csv", ".tsv", ".jsonl", ".ndjson"):
+        return False
+    with reading(path, "text"), open_bytes(path) as file:
+        lines = accumulate(chunk.count(b"\n") for chunk in iter(lambda: file.read(1 << 20), b""))
+        if not any(count > most for count in lines):
+            return False
+    with remarks(quiet=True):
+        delimited = suffix(path) not in records.READERS
+        rows = (
+            (any(cells) for _, cells in read_delimited(path, encoding))
+            if delimited
+            else map(str.strip, read_lines(path, encoding))
+        )
+        return any(islice(filter(None, rows), most + delimited, None))  # one is the header
 
 
 def read_tables(path: Path, encoding: str | None = None) -> Iterator[Table]:

@@ -10,5 +10,4 @@ TEXTS = 2048  # to embed or match
 MATCHES = 100
 INSPECTED_TOKENS = 512
 PREFIX_CACHE_BYTES = 512 << 20
-CHARACTERS_PER_TOKEN = 64  # a longer prompt cannot fit, and is refused without being tokenized
 IDLE_SECONDS = 15.0  # for a client to send its body, or to take the next part of a reply

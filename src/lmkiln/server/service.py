@@ -22,6 +22,7 @@ from lmkiln.server.driver import Driver
 from lmkiln.server.errors import Refusal, busy
 from lmkiln.server.metrics import Metrics
 from lmkiln.server.replies import Choice, Reply
+from lmkiln.tokenizer import CHARACTERS_PER_TOKEN
 
 Result = TypeVar("Result")
 
@@ -109,7 +110,7 @@ class Service:
             "messages" if isinstance(body, schemas.Chat) else "prompt",
             "context_length_exceeded",
         )
-        if max(lengths, default=0) > limits.CHARACTERS_PER_TOKEN * model.spec.context:
+        if max(lengths, default=0) > CHARACTERS_PER_TOKEN * model.spec.context:
             raise too_long
 
         def prepare() -> tuple[list[Choice], int]:
@@ -182,11 +183,8 @@ class Service:
     async def attention(self, body: schemas.Attention) -> Response:
         if (model := self.model) is None:
             raise Refusal(400, "This server has no model to look inside.")
-        tokens = model.prompt_tokens(body.text[: limits.CHARACTERS_PER_TOKEN * limits.INSPECTED_TOKENS + 1])
-        if (
-            len(tokens) > limits.INSPECTED_TOKENS
-            or len(body.text) > limits.CHARACTERS_PER_TOKEN * limits.INSPECTED_TOKENS
-        ):
+        tokens = model.prompt_tokens(body.text[: CHARACTERS_PER_TOKEN * limits.INSPECTED_TOKENS + 1])
+        if len(tokens) > limits.INSPECTED_TOKENS or len(body.text) > CHARACTERS_PER_TOKEN * limits.INSPECTED_TOKENS:
             raise Refusal(400, f"The text may have at most {limits.INSPECTED_TOKENS} tokens.", "text")
         return await self._answer(lambda: model.inspect(tokens).payload(), self._inspecting)
 
