@@ -133,7 +133,7 @@ def load_faq(
 def load_speaker(
     model: Name | None = None,
     *,
-    codec: str | None = None,
+    codec: Name | None = None,
     precision: str = "f32",
     device: str = "auto",
     threads: int | None = None,
@@ -143,7 +143,7 @@ def load_speaker(
     from lmkiln.speech.speaker import Speaker
     from lmkiln.speech.voices import DEFAULT_MODEL
 
-    return Speaker(open_bark(str(model or DEFAULT_MODEL), codec), precision, device, threads)
+    return Speaker(open_bark(str(model or DEFAULT_MODEL), str(codec) if codec else None), precision, device, threads)
 
 
 def speak(

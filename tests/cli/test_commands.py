@@ -1,6 +1,8 @@
 import io
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +14,7 @@ from saved_files import written
 
 import lmkiln
 from lmkiln import checkpoint
+from lmkiln.cli.app import app
 
 FAQ = Path(__file__).parents[2] / "examples" / "faq.csv"
 
@@ -131,3 +134,38 @@ def test_match_embed_and_eval_of_matching(cli, bot, tmp_path):
     np.testing.assert_array_equal(np.load(tmp_path / "v.npy"), lmkiln.load(bot).embed(["can i bring my dog", "zzz"]))
     asked = written(tmp_path / "t.csv", f'question,answer\nmy dog,"{best["answer"]}"\nsell clay,wrong\n')
     assert json.loads(cli("eval", "none", asked, "--faq", FAQ, "--json")[1])["accuracy"] == 0.5
+
+
+@pytest.mark.parametrize("command", [name for name in app if not name.startswith("-")])
+def test_every_commands_help_has_an_example_that_parses(cli, command):
+    status, text, _ = cli(command, "--help")
+    examples = re.findall(rf"(?m)^ *lmkiln {command} .*", app[command].default_command.__doc__)
+    assert status == 0 and examples and examples[0].strip()[:40] in text
+    for example in examples:
+        assert app.parse_args(shlex.split(example)[1:], exit_on_error=False)[0] is app[command].default_command
+    assert command in ("import", "export") or "--device" in text
+
+
+def test_the_version_is_the_changelogs_newest(cli):
+    assert f"## {cli('--version')[1]}" == re.search(r"## .*\n", (FAQ.parents[1] / "CHANGELOG.md").read_text("utf-8"))[0]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a recent bash")
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("tr", "train"),
+        ("train bo", "book.txt"),
+        ("generate my", "my-model"),
+        ("chat --faq bo", "book.txt"),
+        ("train book.txt --pre", "--preset"),
+        ("export my-model --format g", "gguf"),
+    ],
+)
+def test_bash_completes_commands_flags_choices_and_files(cli, typed, offered, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("XDG_DATA_HOME", raising=False)
+    written(tmp_path / "book.txt", ""), written(tmp_path / "my-model" / "lmkiln.json", "")
+    assert cli("--install-completion", "--shell", "bash")[0] == 0
+    script = f"source .bashrc; COMP_WORDS=(lmkiln {typed}); COMP_CWORD={len(typed.split())}; _lmkiln; echo $COMPREPLY"
+    assert subprocess.check_output(["bash", "-c", script], cwd=tmp_path, text=True).strip("/\n") == offered

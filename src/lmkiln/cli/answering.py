@@ -12,12 +12,14 @@ from cyclopts import Parameter
 import lmkiln
 from lmkiln.cli.common import (
     Column,
+    Data,
     Encoding,
     Hardware,
     Json,
     Loading,
     Matching,
     ModelName,
+    Name,
     print_json,
     printable,
 )
@@ -27,10 +29,10 @@ if TYPE_CHECKING:
 
 
 def chat(
-    model: Annotated[str | None, Parameter(help="A model to write answers with.")] = None,
+    model: Annotated[Name | None, Parameter(help="A model to write answers with.")] = None,
     /,
     *,
-    faq: str | None = None,
+    faq: Name | None = None,
     invent: bool = False,
     system: str | None = None,
     max_tokens: int | None = None,
@@ -39,7 +41,9 @@ def chat(
     matching: Matching = Matching(),
     loading: Loading = Loading(),
 ) -> None:
-    """Talk with a model, or ask a sheet of questions and answers. /reset forgets the history; /quit or Ctrl-D ends.
+    """Talk with a model, or ask a sheet of questions and answers.
+
+    /reset forgets the history, and /quit ends.
 
     ```
     lmkiln chat HuggingFaceTB/SmolLM2-135M-Instruct
@@ -117,11 +121,11 @@ def _questions() -> Iterator[str]:
 
 
 def match(
-    faq: str,
+    faq: Name,
     question: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
     /,
     *,
-    queries: str | None = None,
+    queries: Name | None = None,
     top: int = 3,
     matching: Matching = Matching(),
     hardware: Hardware = Hardware(),
@@ -160,7 +164,7 @@ def match(
 def embed(
     model: ModelName,
     /,
-    *data: Annotated[str, Parameter(required=True)],
+    *data: Data,
     out: Path,
     column: Column = None,
     encoding: Encoding = None,

@@ -13,13 +13,17 @@ import lmkiln
 if TYPE_CHECKING:
     from lmkiln.match.faq import Faq
 
+# It stays a string, as a hub id or a glob must. The union makes shells complete file names.
+Name = Annotated[str | Path, Parameter(metavar="PATH")]
+Data = Annotated[Name, Parameter(required=True)]
 ModelName = Annotated[
-    str, Parameter(help="A folder that train wrote, a Hugging Face folder or hub id, or a .gguf file.")
+    Name, Parameter(help="A folder that train wrote, a Hugging Face folder or hub id, or a .gguf file.")
 ]
 Device = Annotated[str | None, Parameter(help="auto (the default), cpu, cuda or mps.")]
 Threads = Annotated[int | None, Parameter(help="CPU threads. By default, all the cores allowed.")]
 Precision = Annotated[
-    Literal["int8", "int4", "bf16", "f32"] | None, Parameter(help="int8 by default on a CPU. f32 is exact.")
+    Literal["int8", "int4", "bf16", "f32"] | None,
+    Parameter(help="f32 is exact. On a CPU, int8 is the default except in eval."),
 ]
 Json = Annotated[bool, Parameter(name="--json", help="Print the result as JSON, and nothing else on stdout.")]
 Column = Annotated[str | None, Parameter(help="The column of a table that holds the text. By default it is found.")]
@@ -54,7 +58,7 @@ class Loading(Hardware):
     precision: Precision = None
     plugin: Plugin = None
 
-    def load(self, model: str, **defaults: Any) -> "lmkiln.Model":
+    def load(self, model: Name, **defaults: Any) -> "lmkiln.Model":
         return lmkiln.load(model, **defaults | self.given())
 
 
@@ -77,12 +81,12 @@ class SheetColumns:
 class Matching(SheetColumns):
     """How to read a sheet, and match against it."""
 
-    embedder: str | None = None
+    embedder: Name | None = None
     "A model for matching: the multilingual MiniLM by default, or none for no download."
     threshold: float | None = None
     "The score from which a match is good enough."
 
-    def load(self, faq: str, hardware: Hardware, embedder: "lmkiln.Model | None" = None) -> "Faq":
+    def load(self, faq: Name, hardware: Hardware, embedder: "lmkiln.Model | None" = None) -> "Faq":
         options: dict[str, Any] = asdict(self) | {"embedder": embedder or self.embedder}
         return lmkiln.load_faq(faq, **options, device=hardware.device or "auto", threads=hardware.threads)
 

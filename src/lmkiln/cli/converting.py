@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import Literal
 
 import lmkiln
-from lmkiln.cli.common import ModelName, ModelSettings
+from lmkiln.cli.common import ModelName, ModelSettings, Name
 
 
-def import_model(file: Path, /, *, preset: str, tokenizer: str, out: Path, model: ModelSettings = None) -> None:
-    """Turn a PyTorch state dict into a model folder. What its shapes cannot reveal must be given.
+def import_model(file: Path, /, *, preset: str, tokenizer: Name, out: Path, model: ModelSettings = None) -> None:
+    """Turn a PyTorch state dict into a model folder.
+
+    What its shapes cannot reveal must be given.
 
     ```
     lmkiln import weights.pt --preset rotary --tokenizer tokenizer.json --model.heads 8 --out my-model

@@ -9,12 +9,14 @@ from cyclopts import Parameter
 import lmkiln
 from lmkiln.cli.common import (
     Column,
+    Data,
     Device,
     Encoding,
     Hardware,
     Json,
     ModelName,
     ModelSettings,
+    Name,
     Plugin,
     Text,
     TrainSettings,
@@ -24,26 +26,28 @@ from lmkiln.cli.common import (
 
 
 def compare(
-    *data: Annotated[str, Parameter(required=True)],
+    *data: Data,
     out: Path,
     variant: Annotated[list[str] | None, Parameter(json_list=False)] = None,
     seeds: int | None = None,
     steps: int | None = None,
     time: str | None = None,
     sweep: str | None = None,
-    val: list[str] | None = None,
+    val: list[Name] | None = None,
     preset: str | None = None,
     size: str | None = None,
     config: Path | None = None,
     model: ModelSettings = None,
     train: TrainSettings = None,
-    tokenizer: str | None = None,
+    tokenizer: Name | None = None,
     column: Column = None,
     encoding: Encoding = None,
     hardware: Hardware = Hardware(),
     as_json: Json = False,
 ) -> None:
-    """Find out whether a change beats the baseline by more than seed noise. Run it again to resume or extend it.
+    """Find out whether a change beats the baseline by more than seed noise.
+
+    Run it again to resume or extend it.
 
     ```
     lmkiln compare novels/ --out study --variant baseline --variant block:model.residual=block

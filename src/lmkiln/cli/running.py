@@ -9,9 +9,11 @@ from cyclopts import Parameter
 import lmkiln
 from lmkiln.cli.common import (
     Column,
+    Data,
     Json,
     Loading,
     ModelName,
+    Name,
     SheetColumns,
     Text,
     print_json,
@@ -38,7 +40,9 @@ def generate(
     loading: Loading = Loading(),
     as_json: Json = False,
 ) -> None:
-    """Continue a prompt. Sampling settings default to the model's own.
+    """Continue a prompt.
+
+    Sampling settings default to the model's own.
 
     ```
     lmkiln generate my-model "ROMEO:" --max-tokens 100 --seed 1
@@ -98,16 +102,16 @@ def generate(
 def evaluate(
     model: ModelName,
     /,
-    *data: Annotated[str, Parameter(required=True)],
-    faq: str | None = None,
+    *data: Data,
+    faq: Name | None = None,
     column: Column = None,
     columns: SheetColumns = SheetColumns(),
     loading: Loading = Loading(),
     as_json: Json = False,
 ) -> None:
-    """Measure a model on text, in bits per byte. Lower is better, and any two models can be compared.
+    """Measure a model on text, in bits per byte.
 
-    It runs in f32, the standard measure, unless --precision says otherwise.
+    Lower is better, and any two models can be compared. It runs in f32 unless --precision says otherwise.
 
     On a table of scored pairs it gives the Spearman correlation of the model's cosines with the scores.
     With --faq it gives the share of a table's questions whose best match has the right answer.

@@ -9,14 +9,15 @@ import lmkiln
 from lmkiln.cli.common import (
     Loading,
     Matching,
+    Name,
 )
 
 
 def serve(
-    model: Annotated[str | None, Parameter(help="The model to serve.")] = None,
+    model: Annotated[Name | None, Parameter(help="The model to serve.")] = None,
     /,
     *,
-    faq: str | None = None,
+    faq: Name | None = None,
     host: str = "127.0.0.1",
     port: int = 8000,
     api_key: Annotated[str | None, Parameter(env_var="LMKILN_API_KEY")] = None,

@@ -9,6 +9,7 @@ from cyclopts import Parameter
 import lmkiln
 from lmkiln.cli.common import (
     Hardware,
+    Name,
     Precision,
     Text,
     text_or_stdin,
@@ -20,12 +21,12 @@ def speak(
     /,
     *,
     out: Path,
-    model: str | None = None,
-    voice: str | None = None,
+    model: Name | None = None,
+    voice: Name | None = None,
     seed: int | None = None,
     temperature: float = 0.7,
     fine_temperature: float = 0.5,
-    codec: str | None = None,
+    codec: Name | None = None,
     precision: Annotated[Precision, Parameter(help="f32 is exact; int8 is about three times as fast.")] = "f32",
     hardware: Hardware = Hardware(),
 ) -> None:

@@ -10,9 +10,11 @@ from cyclopts import Parameter
 from lmkiln.cli import STARTED
 from lmkiln.cli.common import (
     Column,
+    Data,
     Hardware,
     Json,
     ModelSettings,
+    Name,
     Plugin,
     SheetColumns,
     TrainSettings,
@@ -24,11 +26,11 @@ _CLOSING_SECONDS = 0.55  # for the sample, and for Python to start and exit
 
 
 def train(
-    *data: Annotated[str, Parameter(required=True)],
+    *data: Data,
     out: Path,
     time: str | None = None,
     steps: int | None = None,
-    val: list[str] | None = None,
+    val: list[Name] | None = None,
     seed: int | None = None,
     resume: bool | None = None,
     preset: str | None = None,
@@ -36,11 +38,11 @@ def train(
     config: Path | None = None,
     model: ModelSettings = None,
     train: TrainSettings = None,
-    base: Annotated[str | None, Parameter(name="--from")] = None,
+    base: Annotated[Name | None, Parameter(name="--from")] = None,
     lora: int | None = None,
     task: Literal["lm", "embed"] | None = None,
     plugin: Plugin = None,
-    tokenizer: str | None = None,
+    tokenizer: Name | None = None,
     column: Column = None,
     columns: SheetColumns = SheetColumns(),
     hardware: Hardware = Hardware(),
