@@ -14,7 +14,9 @@ TEMPERATURE, TOP_K = 0.8, 40
 def lmkiln_engine(files, threads, precision):
     import lmkiln
 
-    model = lmkiln.load(files["hf"], precision=precision, device="cpu", threads=threads, prefix_cache=False)
+    model = lmkiln.load(
+        files["hf"], precision=precision, device="cpu", threads=threads, prefix_cache=False, prompt_lookup=False
+    )
 
     def generate(prompts, count, first):
         options = {"max_tokens": count, "temperature": TEMPERATURE, "top_k": TOP_K, "ignore_eos": True}

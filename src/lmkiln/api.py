@@ -29,6 +29,7 @@ def load(
     threads: int | None = None,
     backend: str | None = None,
     prefix_cache: bool = True,
+    prompt_lookup: bool = True,
     plugin: Name | None = None,
 ) -> Model:
     """Open a folder that `train` wrote, a Hugging Face folder or hub id, or a .gguf file.
@@ -37,10 +38,13 @@ def load(
     threads: all the cores allowed, by default.
     backend: "torch" runs a model through PyTorch on a CPU too.
     prefix_cache: whether a prompt that starts like an earlier one skips what they share.
+    prompt_lookup: whether a step also checks guesses from the text so far. Replies are the same either way.
     plugin: the file of modules that the model was trained with, if any. It is run.
     """
     opened = open_checkpoint(model)
-    loaded = Model(opened, Runtime.choose(opened.spec, precision, device, threads, backend, plugin), prefix_cache)
+    loaded = Model(
+        opened, Runtime.choose(opened.spec, precision, device, threads, backend, plugin), prefix_cache, prompt_lookup
+    )
     loaded.scheduler  # noqa: B018  # packs the weights now, and not in the first call
     return loaded
 

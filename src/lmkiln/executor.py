@@ -36,6 +36,8 @@ class Executor(Protocol):
     spec: Spec
     max_rows: int  # tokens in one run, over all chunks
     cache_bytes_per_token: int
+    # What one more token costs, as a share of a step for one. Infinite if it could change another's rounding.
+    extra_token_cost: float
 
     def new_cache(self, capacity: int) -> SequenceCache: ...
 

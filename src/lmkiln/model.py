@@ -59,11 +59,13 @@ class GenerationOptions(TypedDict, total=False):
 class Model:
     """Made by `lmkiln.load` and `lmkiln.train`. Several threads may use one, and then share its batches."""
 
-    def __init__(self, checkpoint: Checkpoint, runtime: Runtime, prefix_cache: bool = True) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, runtime: Runtime, prefix_cache: bool = True, prompt_lookup: bool = True
+    ) -> None:
         self.checkpoint, self.runtime = checkpoint, runtime
         self.name, self.spec, self.tokenizer = checkpoint.name, checkpoint.spec, checkpoint.tokenizer
         self._workspace = Workspace(self.spec.output_vocab_size)
-        self._prefix_cache, self._starting = prefix_cache, threading.Lock()
+        self._shortcuts, self._starting = (prefix_cache, prompt_lookup), threading.Lock()
         self._scheduler: Scheduler | None = None
 
     def __repr__(self) -> str:
@@ -73,7 +75,7 @@ class Model:
     def scheduler(self) -> Scheduler:
         """Made on first use, which packs the weights."""
         with self._starting:
-            self._scheduler = self._scheduler or Scheduler(self.runtime.executor(self.checkpoint), self._prefix_cache)
+            self._scheduler = self._scheduler or Scheduler(self.runtime.executor(self.checkpoint), *self._shortcuts)
             return self._scheduler
 
     def num_parameters(self, non_embedding: bool = False) -> int:

@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 _STEP_ROWS = 512
 _FINE_ROWS = 64  # for each thread: from here on, a step is worth sharing out in smaller parts
+_CACHED_PARAMETERS = 25_000_000  # a smaller model stays in the CPU's cache, and is bound by arithmetic
+_EXTRA_TOKEN_COSTS = {"avx512": 0.15, "avxvnni": 0.2, "avx2": 0.35, "neon": 0.35, "generic": float("inf")}
 _SLOW_TO_PACK = 50_000_000
 
 
@@ -45,6 +47,8 @@ class CpuExecutor:
         self._library = library("lmkiln.cpu.kernels", REALS[precision])
         self._packing = Packing(spec, precision)
         self.max_rows = _STEP_ROWS if spec.causal else max(_STEP_ROWS, spec.context)
+        waits_for_memory = spec.num_parameters(non_embedding=True) > _CACHED_PARAMETERS
+        self.extra_token_cost = _EXTRA_TOKEN_COSTS[current_target().name] if waits_for_memory else float("inf")
         if weights.identity is None:
             with tempfile.TemporaryFile() as file:
                 self._pack(file, weights)

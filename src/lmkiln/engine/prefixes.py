@@ -45,7 +45,8 @@ class Prefixes:
         if not self.token_limit:
             return self._executor.new_cache(capacity)
         entries = [*self._kept, *running]
-        lengths = [min(shared_length(entry.tokens, tokens), entry.cache.length) for entry in entries]
+        # From an entry's last token on, its cache may hold wrong guesses.
+        lengths = [min(shared_length(each.tokens, tokens), each.cache.length, len(each.tokens) - 1) for each in entries]
         best = max(range(len(entries)), key=lengths.__getitem__, default=-1)
         length = min(lengths[best], len(tokens) - 1) if entries else 0
         # The next turn of a chat takes over the last one's cache, which was made with room for that.

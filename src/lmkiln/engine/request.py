@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from lmkiln.engine.lookup import Lookup
 from lmkiln.engine.sampler import Sampler, log_normalisers
 from lmkiln.engine.stopping import StopFilter
 from lmkiln.executor import SequenceCache
@@ -57,6 +58,7 @@ class Request:
     ) -> None:
         self.window = prompt[-context:]  # the tokens that the model sees
         self.capacity = min(context, len(self.window) + max_tokens)
+        self.lookup = Lookup(self.window)
         self.cache: SequenceCache | None = None
         self.prompt_tokens, self.prompt_tokens_cut = len(prompt), len(prompt) - len(self.window)
         self.tokens: list[int] = []

@@ -19,11 +19,12 @@ _ROWS_BESIDE_DECODING = 256  # so that a long prompt does not stall the replies 
 
 
 class Scheduler:
-    def __init__(self, executor: Executor, prefix_cache: bool = True) -> None:
+    def __init__(self, executor: Executor, prefix_cache: bool = True, prompt_lookup: bool = True) -> None:
         self._executor, spec = executor, executor.spec
         self._context, self.max_rows = spec.context, executor.max_rows
         self.choices = min(spec.vocab_size, spec.output_vocab_size)  # only what the model can read back
         self.max_batch = MAX_BATCH
+        self._guess_cost = executor.extra_token_cost if prompt_lookup else float("inf")
         self.token_limit = _RUNNING_CACHE_BYTES // executor.cache_bytes_per_token
         self.prefixes = Prefixes(executor)
         self.keep_prefixes(_PREFIX_CACHE_BYTES if prefix_cache else 0)
@@ -82,9 +83,11 @@ class Scheduler:
         )
 
     def _run(self) -> None:
-        chunks, sampling = [], []
+        chunks: list[Chunk] = []
+        sampling: list[tuple[Request, list[int]]] = []
         decoding = bool(self.running and self.running[0].tokens)
         spare = (_ROWS_BESIDE_DECODING if decoding else self.max_rows) - len(self.running)
+        least_chance = self._guess_cost * len(self.running)  # a guess delays everyone, and helps one
         for request in self.running:
             cache, window = request.cache, request.window
             if request.done or cache is None:
@@ -94,25 +97,32 @@ class Scheduler:
                 # at once makes that one token read for each token written.
                 del window[: len(window) - self._context // 2]
                 cache.length = 0
-            elif cache.length == len(window):
-                cache.length -= 1  # Ctrl-C came between the last run and its sampling
-            tokens = window[cache.length : cache.length + 1 + spare]
-            spare -= len(tokens) - 1
+            elif cache.length >= len(window):
+                cache.length = len(window) - 1  # guesses were wrong, or Ctrl-C came before the sampling
+            tokens, guesses = window[cache.length : cache.length + 1 + spare], []
             last = cache.length + len(tokens) == len(window)
-            chunks.append(Chunk(tokens, cache, int(last)))
+            if least_chance < 1 and request.tokens and len(tokens) == 1 and last:
+                guesses = request.lookup.guess(request.tokens, least_chance, min(spare, request.capacity - len(window)))
+            spare -= len(tokens) + len(guesses) - 1
+            chunks.append(Chunk(tokens + guesses, cache, last + len(guesses)))
             if last:
-                sampling.append(request)
+                sampling.append((request, guesses))
         try:
-            logits = self._executor.run(chunks) if chunks else None
+            logits = self._executor.run(chunks)[:, : self.choices] if chunks else None
         except Exception as error:
             for request in self.running:
                 request.fail(error)
         else:
-            for row, request in enumerate(sampling):
+            row = 0
+            for request, guesses in sampling:
                 try:
-                    request.advance(logits[row, : self.choices])  # type: ignore[index]
+                    for place in range(len(guesses) + 1):
+                        request.advance(logits[row + place])  # type: ignore[index]
+                        if request.done or place == len(guesses) or request.tokens[-1] != guesses[place]:
+                            break
                 except Exception as error:
                     request.fail(error)
+                row += len(guesses) + 1
         self._retire()
 
     def _retire(self) -> None:

@@ -37,6 +37,8 @@ class Inputs:
 class TorchExecutor:
     """With LMKILN_COMPILE=1 the decode step is compiled, and on CUDA captured as a graph, for each shape."""
 
+    extra_token_cost = float("inf")
+
     def __init__(self, model: Transformer, precision: str = "f32") -> None:
         self.spec = spec = model.spec
         self.model, self._precision, self._device = model.eval(), precision, model.head_weight.device
