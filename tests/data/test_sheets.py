@@ -77,10 +77,7 @@ def test_two_columns_that_could_be_the_answer_are_not_guessed_between(tmp_path):
 
 def test_a_question_is_never_on_both_sides_however_it_is_spelt():
     questions = [form for number in range(300) for form in spellings(f"Bệnh số {number} là gì?")]
-    chosen = examples.held_out(questions)
-    sides = [
-        {folded(question) for question, out in zip(questions, chosen, strict=True) if out == side} for side in (0, 1)
-    ]
+    sides = [set(map(folded, side)) for side in examples.hold_out(questions, questions)]
     assert len(sides[1]) == 9 and sides[0].isdisjoint(sides[1])
     assert "benh so 7 la gi" in questions and folded("ĐẸP?") == "dep" and folded("किताब") != folded("कताब")
 

@@ -3,7 +3,8 @@
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from itertools import compress
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import xxhash
@@ -13,6 +14,7 @@ from lmkiln.data.spelling import folded
 from lmkiln.spec import IGNORED
 
 _OPEN_ROWS = 32
+Row = TypeVar("Row")
 
 
 class Example(NamedTuple):
@@ -63,13 +65,8 @@ class ExampleBatches:
         seed: int,
         disturb: Callable[[list[Example], np.random.Generator], list[Example]] | None = None,
     ) -> None:
-        self._forms, self._length, self._sequences, self._seed, self._disturb = (
-            forms,
-            length,
-            sequences,
-            seed,
-            disturb,
-        )
+        self._forms, self._length, self._sequences = forms, length, sequences
+        self._seed, self._disturb = seed, disturb
         self.size = sum(len(each[0].tokens) for each in forms)
         self._first_rows = [0]  # of each pass so far
         self._rows = lru_cache(maxsize=2)(self._packed_pass)
@@ -96,9 +93,12 @@ class ExampleBatches:
         return _fill([self._row(step * self._sequences + row) for row in range(self._sequences)], self._length)
 
 
-def held_out(questions: Sequence[str], share: float = 0.03, most: int = 1000) -> np.ndarray:
-    """Which rows to validate on. A question is on one side only, however it is spelt."""
+def hold_out(
+    rows: Sequence[Row], questions: Sequence[str], share: float = 0.03, most: int = 1000
+) -> tuple[list[Row], list[Row]]:
+    """The rows to train on, and those to validate on. A question is on one side only, however it is spelt."""
     hashes = np.array([xxhash.xxh3_64_intdigest(folded(question).encode()) for question in questions], np.uint64)
     distinct = np.unique(hashes)
     chosen = np.isin(hashes, distinct[: min(most, int(share * len(distinct)))])
-    return np.asarray(chosen & (chosen.mean() < 0.2))
+    chosen &= chosen.mean() < 0.2
+    return list(compress(rows, ~chosen)), list(compress(rows, chosen))

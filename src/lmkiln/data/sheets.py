@@ -138,10 +138,8 @@ def read_answered(source: Source, columns: Columns) -> Answered:
     for table in tables(source):
         pair = None if columns.label else columns.question_and_answer(table)
         if pair is None:
-            question, label = (
-                columns.find(table, "question") or columns.find(table, "text"),
-                columns.find(table, "label"),
-            )
+            question = columns.find(table, "question") or columns.find(table, "text")
+            label = columns.find(table, "label")
             pair, labels = ((question, label) if question and label else None, labels or bool(question and label))
         if pair is None:
             unusable.append(table)

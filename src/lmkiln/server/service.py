@@ -3,7 +3,6 @@
 import base64
 import time
 from collections.abc import Callable
-from math import nan
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,8 +11,6 @@ from pydantic_core import to_json
 from starlette.responses import Response
 
 from lmkiln.checkpoint import curve, read_metrics
-from lmkiln.engine import reading
-from lmkiln.engine.request import TokenScore, score_token
 from lmkiln.formats import model_card
 from lmkiln.match.faq import Faq
 from lmkiln.model import Model
@@ -21,23 +18,17 @@ from lmkiln.server import limits, schemas
 from lmkiln.server.driver import Driver
 from lmkiln.server.errors import Refusal, busy
 from lmkiln.server.metrics import Metrics
-from lmkiln.server.replies import Choice, Reply
+from lmkiln.server.replies import Reply
+from lmkiln.server.writing import Order
 from lmkiln.tokenizer import CHARACTERS_PER_TOKEN
 
 Result = TypeVar("Result")
 
-_COMPLETION_TOKENS, _CHAT_TOKENS = 16, 1024  # if the request names no limit; the first is OpenAI's
-_QUICK_CHARACTERS = 8000  # up to here, a prompt is tokenized without leaving the event loop
-_SAMPLING = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "stop", "ignore_eos"}
-
 
 class Service:
     def __init__(self, model: Model | None, faq: Faq | None, embedder: Model | None) -> None:
-        self.model, self.faq, self.embedder = (
-            model,
-            faq,
-            embedder or (faq.embedder if faq is not None else None) or model,
-        )
+        self.model, self.faq = model, faq
+        self.embedder = embedder or (faq.embedder if faq is not None else None) or model
         self.driver = Driver(model.scheduler) if model and model.spec.causal else None
         self.metrics = Metrics(self.driver.scheduler if self.driver else None)
         self._models = {each.short_name: each for each in (model, self.embedder) if each}
@@ -83,63 +74,16 @@ class Service:
     async def write(self, body: schemas.Completion | schemas.Chat) -> Reply:
         if self.model is None or self.driver is None:
             raise Refusal(400, "This server has no model that writes text.", "model")
-        model, started, copies = self.model, time.monotonic(), body.n or 1
-        given: list[Any] = [body.messages] if isinstance(body, schemas.Chat) else schemas.as_list(body.prompt or "")
-        if len(given) * copies > limits.SEQUENCES:
-            raise Refusal(400, f"Prompts times n may be at most {limits.SEQUENCES}.", "prompt")
-        self.driver.check_room(len(given) * copies)
-        limits_given = {limit for limit in (body.max_tokens, body.max_completion_tokens) if limit is not None}
-        if len(limits_given) > 1:
-            raise Refusal(400, "max_tokens and max_completion_tokens differ. Give one of them.", "max_tokens")
-        if isinstance(body, schemas.Chat):
-            if body.top_logprobs and not body.logprobs:
-                raise Refusal(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
-            messages = [turn.message() for turn in body.messages]
-            size, echo = sum(len(message["content"]) + 20 for message in messages), False
-            most, logprobs = (
-                next(iter(limits_given), _CHAT_TOKENS),
-                (body.top_logprobs or 0) if body.logprobs else None,
-            )
-            lengths = [len(message["content"]) for message in messages[-1:]]
-        else:
-            lengths, echo = list(map(len, given)), bool(body.echo)
-            size, most, logprobs = sum(lengths), next(iter(limits_given), _COMPLETION_TOKENS), body.logprobs
-        too_long = Refusal(
-            400,
-            f"The prompt is longer than this model's context of {model.spec.context} tokens.",
-            "messages" if isinstance(body, schemas.Chat) else "prompt",
-            "context_length_exceeded",
-        )
-        if max(lengths, default=0) > CHARACTERS_PER_TOKEN * model.spec.context:
-            raise too_long
-
-        def prepare() -> tuple[list[Choice], int]:
-            prompts = (
-                [model.chat_prompt(messages, most)]
-                if isinstance(body, schemas.Chat)
-                else list(map(model.prompt_tokens, given))
-            )
-            if max(map(len, prompts)) > model.spec.context:
-                raise too_long
-            options: Any = body.model_dump(include=_SAMPLING) | {"max_tokens": most, "logprobs": logprobs}
-            choices = []
-            for prompt, tokens in zip(given, prompts, strict=True):
-                text = "" if not echo else prompt if isinstance(prompt, str) else model.tokenizer.decode(tokens)
-                scores = _prompt_scores(model, tokens, logprobs) if echo and logprobs is not None else []
-                for copy in range(copies):
-                    seed = None if body.seed is None else body.seed + copy
-                    choices.append(Choice(model.request(tokens, seed=seed, **options), text, scores))
-            return choices, sum(map(len, prompts))
-
-        slow = size > _QUICK_CHARACTERS or (echo and logprobs is not None)
-        choices, prompt_tokens = await self._compute(prepare) if slow else prepare()
+        model, started, order = self.model, time.monotonic(), Order(self.model, body)
+        self.driver.check_room(order.sequences)
+        choices, prompt_tokens = order.prepare() if order.quick else await self._compute(order.prepare)
         return Reply(
             self.driver.submit([choice.request for choice in choices], bool(body.stream)),
             choices,
             model.tokenizer,
             model=model.short_name,
-            chat=isinstance(body, schemas.Chat),
-            logprobs=logprobs is not None,
+            chat=order.chat,
+            logprobs=order.logprobs is not None,
             prompt_tokens=prompt_tokens,
             stream_usage=bool(body.stream_options and body.stream_options.include_usage),
             on_end=lambda *counts: self.metrics.wrote(time.monotonic() - started, *counts),
@@ -187,13 +131,3 @@ class Service:
         if len(tokens) > limits.INSPECTED_TOKENS or len(body.text) > CHARACTERS_PER_TOKEN * limits.INSPECTED_TOKENS:
             raise Refusal(400, f"The text may have at most {limits.INSPECTED_TOKENS} tokens.", "text")
         return await self._answer(lambda: model.inspect(tokens).payload(), self._inspecting)
-
-
-def _prompt_scores(model: Model, tokens: list[int], top: int) -> list[TokenScore]:
-    if max(tokens) >= model.scheduler.choices:
-        raise Refusal(400, "The prompt has tokens that this model gives no probability.", "prompt")
-    rows = (row for some in reading.read(model.scheduler, tokens[:-1]) for row in some)
-    return [
-        TokenScore(tokens[0], nan, []),
-        *(score_token(row, token, top) for row, token in zip(rows, tokens[1:], strict=True)),
-    ]

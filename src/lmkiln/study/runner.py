@@ -56,12 +56,8 @@ def _part(validation: Batch, part: tuple[float, float]) -> Batch:
 
 
 def run(job: Job) -> None:
-    folder, record, settings, device = (
-        RunFolder(job.folder),
-        job.record,
-        job.record.settings,
-        torch.device(job.device),
-    )
+    folder, device = RunFolder(job.folder), torch.device(job.device)
+    record, settings = job.record, job.record.settings
     tokenizer, task = Tokenizer.from_file(job.tokenizer), TextTask(job.source, job.validation)
     if task.fingerprint != record.fingerprint:
         raise UserError("The data changed while the study was running.")

@@ -1,1 +1,1 @@
-"""Training. `run.train` is the way in; it and the planning modules import torch only when they need it."""
+"""Training. `run.train` is the way in. Options are checked and runs planned without torch."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from lmkiln.chat import ChatFormat, Message, chat_markers
 from lmkiln.data.columns import Columns
-from lmkiln.data.examples import Example, ExampleBatches, held_out, pack
+from lmkiln.data.examples import Example, ExampleBatches, hold_out, pack
 from lmkiln.data.sheets import read_conversations
 from lmkiln.data.sources import Source
 from lmkiln.data.spelling import spellings
@@ -39,10 +39,7 @@ class ChatTask:
         self._memorise = len(rows) <= SMALL_SHEET_ROWS
         self._rows, self._held_out = rows, read_conversations(validation, columns) if validation else []
         if not (self._memorise or validation):
-            chosen = held_out([_first_question(row) for row in rows])
-            self._rows, self._held_out = (
-                [row for row, out in zip(rows, chosen, strict=True) if out == side] for side in (0, 1)
-            )
+            self._rows, self._held_out = hold_out(rows, list(map(_first_question, rows)))
         self._forms = _typed_forms(self._rows) if self._memorise else [[row] for row in self._rows]
 
     def plan(self, brief: Brief, start: Start) -> Plan:
@@ -72,10 +69,8 @@ class ChatTask:
         spec = start.spec(brief, sizing, tokenizer, context=length)
         if not spec.causal:
             raise UserError("A model that is not causal cannot write answers. Use --task embed.")
-        brief, tokens = (
-            brief.fixing(sequence_length=min(length, spec.context)),
-            int(lengths.mean() * len(self._rows)) + 1,
-        )
+        brief = brief.fixing(sequence_length=min(length, spec.context))
+        tokens = int(lengths.mean() * len(self._rows)) + 1
         chosen = {"noise": 0.0, "short_start": False}
         if self._memorise:
             chosen |= {"weight_decay": 0.0, "keep": "last", "early_stop": False}  # type: ignore[dict-item]
@@ -92,9 +87,7 @@ class ChatTask:
         chat, settings, trouble = ChatFormat(plan.tokenizer), plan.settings, Counter[str]()
         length = settings.sequence_length or plan.manifest.model.context
         forms, stored = [], []
-        # Not every nth row: a sheet may alternate between languages or topics.
-        order = np.random.default_rng(0).permutation(len(self._forms))
-        chosen = [self._forms[row] for row in np.flatnonzero(order < plan.data.share * len(order)).tolist()]
+        chosen = plan.data.sample(self._forms)
         for first, *others in chosen:
             examples = _examples(chat, first, length, trouble)
             typed = [example for form in others for example in _examples(chat, form, length, Counter())]

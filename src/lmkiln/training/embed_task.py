@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from math import ceil
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from lmkiln.checkpoint import Pooling
 from lmkiln.data.batches import Noise
 from lmkiln.data.columns import Columns
-from lmkiln.data.examples import Example, ExampleBatches, held_out, pack
+from lmkiln.data.examples import Example, ExampleBatches, hold_out, pack
 from lmkiln.data.sheets import read_answered, read_pairs
 from lmkiln.data.sources import Source
 from lmkiln.data.spelling import spellings
@@ -40,10 +41,7 @@ class EmbedTask:
         self._rows = self._read(source, columns, first=True)
         self._held_out = self._read(validation, columns, first=False) if validation else []
         if not self._classes and not validation:  # a class may need its every example; a pair can be spared
-            chosen = held_out([texts[0] for texts, _ in self._rows], most=300)
-            self._rows, self._held_out = (
-                [row for row, out in zip(self._rows, chosen, strict=True) if out == side] for side in (0, 1)
-            )
+            self._rows, self._held_out = hold_out(self._rows, [texts[0] for texts, _ in self._rows], most=300)
         if len(self._classes or self._rows) < 2:
             raise UserError("Learning what is alike takes at least two different answers, labels or pairs.")
 
@@ -79,9 +77,10 @@ class EmbedTask:
         chosen = {"noise": 0.05 if start.base else 0.2, "short_start": False, "keep": "last", "early_stop": False}
         chosen |= {"label_smoothing": 0.1 if self._classes else 0.0}
         passes = (12 if self._classes else 4) if start.base else 100
-        settings = choose_settings(brief, spec, int(lengths.mean() * len(texts)) + 1, start.tuning, passes, **chosen)
+        tokens = int(lengths.mean() * len(texts)) + 1
+        settings = choose_settings(brief, spec, tokens, start.tuning, passes, **chosen)
         manifest = start.manifest(brief, spec, tokenizer).model_copy(update={"pooling": pooling})
-        return Plan(manifest, tokenizer, settings, DataPlan(longest=longest))
+        return Plan(manifest, tokenizer, settings, DataPlan(share=brief.share(spec, tokens), longest=longest))
 
     def load(self, plan: Plan) -> Material:
         settings, tokenizer = plan.settings, plan.tokenizer
@@ -92,10 +91,13 @@ class EmbedTask:
             encoded = iter(tokenizer.encode_cut([text for texts, _ in rows for text in texts], longest)[0])
             return [_example([np.array(next(encoded)) for _ in texts], target) for texts, target in rows]
 
-        plain = examples(self._rows)
-        forms = [[example] for example in plain]
-        if self._sparse:
-            forms = [examples([([form], target) for form in spellings(texts[0])]) for texts, target in self._rows]
+        rows = plan.data.sample(self._rows)
+        spelt = [
+            [([form], target) for form in spellings(texts[0])] if self._sparse else [(texts, target)]
+            for texts, target in rows
+        ]
+        made = iter(examples([row for each in spelt for row in each]))
+        forms = [list(islice(made, len(each))) for each in spelt]
         noise, parts = Noise(tokenizer), len(self._rows[0][0])
 
         def disturb(some: list[Example], random: np.random.Generator) -> list[Example]:
@@ -107,15 +109,16 @@ class EmbedTask:
         kind = (
             f"texts of {len(self._classes):,} classes" if self._classes else "scored pairs" if self._scored else "pairs"
         )
-        summary = f"{len(plain):,} {kind}, {quantity(batches.size)} tokens"
+        summary = f"{len(self._rows):,} {kind}, {quantity(batches.size)} tokens{plan.data.described}"
         validation = pack(examples(self._held_out), length) if self._held_out else None
         material = Material(batches, validation, summary + f"; {len(self._held_out)} for validation" * bool(validation))
         if not self._classes:
             return replace(material, scored=self._scored)
-        members: dict[int, list[Example]] = {}
-        for example in plain:
-            members.setdefault(int(example.targets[0]), []).append(example)
-        return replace(material, class_members=pack([each for some in members.values() for each in some[:16]], length))
+        members: dict[int, list[Row]] = {}
+        for row in self._rows:
+            members.setdefault(row[1], []).append(row)
+        typical = examples([row for some in members.values() for row in some[:16]])
+        return replace(material, class_members=pack(typical, length))
 
 
 def _example(texts: Sequence[np.ndarray], target: int) -> Example:

@@ -1,8 +1,11 @@
 """A run as it was planned: all that is needed to start it, or to go on with it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from itertools import compress
+from typing import Any, NamedTuple, Protocol, TypeVar
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from lmkiln import storage
@@ -17,6 +20,8 @@ from lmkiln.tokenizer import Tokenizer
 from lmkiln.training.plan import Brief, Tuning, choose_spec
 from lmkiln.training.settings import TrainSettings
 
+Row = TypeVar("Row")
+
 
 class DataPlan(BaseModel):
     """A task's choices about its data, which a resumed run must repeat."""
@@ -26,6 +31,10 @@ class DataPlan(BaseModel):
     share: float = Field(default=1.0, ge=1e-9, le=1)  # of the data that is prepared
     read_limit: PositiveInt | None = None  # the bytes of text that there was time to read
     longest: PositiveInt | None = None  # the tokens of a text to embed
+
+    def sample(self, rows: Sequence[Row]) -> list[Row]:
+        """That share of them. Not every nth one: a sheet may alternate between languages or topics."""
+        return list(compress(rows, np.random.default_rng(0).permutation(len(rows)) < self.share * len(rows)))
 
     @property
     def described(self) -> str:

@@ -164,11 +164,8 @@ class FusedOps(Ops):
             return output, (probe, base, *sources), backward
 
         def backward(gradient: Tensor, probe: Tensor, base: Tensor | None, *sources: Tensor) -> Any:
-            inner, probes, gates = (
-                _floats(number, *shape),
-                _floats(*(tasks, width) if shared else shape),
-                _floats(rows),
-            )
+            inner, gates = _floats(number, *shape), _floats(rows)
+            probes = _floats(*(tasks, width) if shared else shape)
             run(probe, base, sources, None, gradient, inner, probes, gates, _floats(torch.get_num_threads(), number, 3))
             base_gradient = None if base is None else gradient * scales[0] if gated else gradient
             return (probes.sum(0) if shared else probes, base_gradient, gates.sum(0, True) if gated else None, *inner)

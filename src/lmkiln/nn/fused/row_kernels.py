@@ -110,12 +110,8 @@ def mix(op: Mix, task: int, tasks: int, thread: int) -> None:
                 value = load(op.output, index) * (op.mix_scale / mass)
                 store(op.output, index, fma(load(op.base, index), op.base_scale, value) if given(op.base) else value)
             continue
-        outer, peak, mass, mean_pull = (
-            op.gradient + at,
-            LOWEST,
-            0.0,
-            0.0,
-        )  # a source's pull: how much the loss rises along it
+        # A source's pull is how much the loss rises along it.
+        outer, peak, mass, mean_pull = op.gradient + at, LOWEST, 0.0, 0.0
         for number in range(op.number):
             source = view(op.sources[number], "f32") + at
             score, factor = source_score(source, probe, (width, width), op.eps)
@@ -131,10 +127,8 @@ def mix(op: Mix, task: int, tasks: int, thread: int) -> None:
         if op.probe_stride:
             clear(probe_gradient, width)
         for number in range(op.number):
-            source, inner = (
-                view(op.sources[number], "f32") + at,
-                op.source_gradients + (number * op.rows * width + at),
-            )
+            source = view(op.sources[number], "f32") + at
+            inner = op.source_gradients + (number * op.rows * width + at)
             score, factor = found[3 * number], found[3 * number + 1]
             weight = op.mix_scale * largest(exp(floats(score - peak))) / mass
             along_probe = weight * (found[3 * number + 2] - mean_pull) * factor
