@@ -55,7 +55,7 @@ def main():
         records = [json.loads(line) for line in Path(folder, "model", "metrics.jsonl").read_text("utf-8").splitlines()]
     training, chat = model.checkpoint.manifest.training, ChatFormat(model.tokenizer)
     length, result = training["settings"]["sequence_length"], training["result"]
-    lessons = [each for row in read_conversations(Source.find(options.sheet), Columns()) for each in chat.lessons(row)]
+    lessons = [each for row in chat.lessons(read_conversations(Source.find(options.sheet), Columns())) for each in row]
     lessons = [(ids[:length], learnt[:length]) for ids, learnt in lessons if any(learnt[:length])]
     packed = lmkiln.data.examples.pack(
         [lmkiln.data.examples.Example(*[np.array(ids)] * 2) for ids, _ in lessons], length

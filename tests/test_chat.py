@@ -28,7 +28,7 @@ def learnt_text(chat, lesson):
 
 def test_only_the_assistants_text_and_end_marker_are_learnt():
     chat, messages = chat_format(), turns("yes", "yes", "yes?", "no", system="yes")
-    (lesson,) = chat.lessons(messages)
+    (lesson,) = next(chat.lessons([messages]))
     assert learnt_text(chat, lesson) == "yes<|im_end|>no<|im_end|>"
     prompt = chat.prompt(messages[:-1], 1000)
     assert lesson[0][: len(prompt)] == prompt and lesson[1][len(prompt)] and not lesson[1][len(prompt) - 1]
@@ -39,7 +39,7 @@ def test_a_template_that_rewrites_earlier_turns_gives_a_lesson_for_each():
         "{% for m in messages %}{{ m.content if loop.revindex0 < 2 - add_generation_prompt else '.' }}{% endfor %}"
     )
     chat = chat_format(template)
-    assert [learnt_text(chat, lesson) for lesson in chat.lessons(turns("a", "b", "c", "d"))] == [
+    assert [learnt_text(chat, lesson) for lesson in next(chat.lessons([turns("a", "b", "c", "d")]))] == [
         "b<|endoftext|>",
         "d<|endoftext|>",
     ]

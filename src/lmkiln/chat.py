@@ -4,10 +4,10 @@ import datetime
 import json
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import accumulate
-from typing import Any, NoReturn, TypedDict
+from itertools import accumulate, islice
+from typing import Any, NamedTuple, NoReturn, TypedDict
 
 from lmkiln.errors import UserError, unknown
 from lmkiln.tokenizer import CHARACTERS_PER_TOKEN, LONGEST_PROMPT, TURN_END, TURN_START, Markers, Tokenizer
@@ -33,6 +33,19 @@ _LAST_QUESTION = "{% set messages = messages[-1 if add_generation_prompt else -2
 class Message(TypedDict):
     role: str
     content: str
+
+
+class Lesson(NamedTuple):
+    tokens: list[int]
+    learnt: list[bool]  # true for the assistant's text and its end marker
+
+
+def _lesson(parts: Iterable[list[int]]) -> Lesson:
+    lesson = Lesson([], [])
+    for number, ids in enumerate(parts):
+        lesson.tokens.extend(ids)
+        lesson.learnt.extend([number % 2 == 1] * len(ids))
+    return lesson
 
 
 def chat_markers(tokenizer: Tokenizer, with_history: bool) -> Markers:
@@ -148,12 +161,19 @@ class ChatFormat:
                 break
         return tokens
 
-    def lessons(self, messages: Sequence[Message]) -> list[tuple[list[int], list[bool]]]:
-        """Ids to train on, and which to learn: the assistant's text and its end marker.
+    def lessons(self, conversations: Iterable[Sequence[Message]]) -> Iterator[list[Lesson]]:
+        """For each conversation one lesson, unless the template writes earlier turns differently once others follow."""
+        waiting = map(self._exchanges, conversations)
+        while some := list(islice(waiting, 1000)):
+            texts = [text for conversation in some for lesson in conversation for text in lesson]
+            plain = self.tokenizer.encode_all(["" if _BREAK in text else text for text in texts], markers=True)
+            encoded = (self.encode(text) if _BREAK in text else ids for text, ids in zip(texts, plain, strict=True))
+            for conversation in some:
+                yield [_lesson(islice(encoded, len(lesson))) for lesson in conversation]
 
-        That is one sequence, unless the template writes earlier turns differently once others follow.
-        """
-        lessons: list[tuple[list[int], list[bool]]] = []
+    def _exchanges(self, messages: Sequence[Message]) -> list[list[str]]:
+        """For each lesson, the text that is only read and the text that is learnt, in turn."""
+        lessons: list[list[str]] = []
         written, ends = "", self.tokenizer.markers.ends
         for index, message in enumerate(messages):
             if message["role"] != "assistant" or index == 0:
@@ -167,11 +187,8 @@ class ChatFormat:
             )
             answer = answer[: end.end()] if end else answer + self._names["eos_token"]
             if not lessons or not asking.startswith(written):
-                lessons.append(([], []))
+                lessons.append([])
                 written = ""
-            for text, learnt in ((asking[len(written) :], False), (answer, True)):
-                ids = self.encode(text)
-                lessons[-1][0].extend(ids)
-                lessons[-1][1].extend([learnt] * len(ids))
+            lessons[-1] += [asking[len(written) :], answer]
             written = asking + answer
         return lessons

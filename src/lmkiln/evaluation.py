@@ -39,8 +39,8 @@ def evaluate(
     if not checkpoint.tokenizer.markers.chat_template:
         raise UserError(f"{checkpoint.name} has no chat template to answer with. Name a --column to score as text.")
     chat, texts = ChatFormat(checkpoint.tokenizer), []
-    for conversation in sheets.read_conversations(source, columns):
-        for ids, learnt in chat.lessons(conversation):
+    for lessons in chat.lessons(sheets.read_conversations(source, columns)):
+        for ids, learnt in lessons:
             tokens, counted = np.array(ids), np.array(learnt)
             texts.append(ScoredText(tokens, counted, len(chat.tokenizer.decode(tokens[counted].tolist()).encode())))
     return _likelihood(scheduler, checkpoint, texts)

@@ -154,15 +154,15 @@ class Tokenizer:
 
     def encode(self, text: str, *, framed: bool = False, markers: bool = False) -> list[int]:
         """`framed` adds the markers that the tokenizer puts around a text; `markers` reads those spelt in it."""
-        backend = self._marker_reader if markers else self.backend
         if isinstance(text, str) and len(text) > LONGEST_PROMPT:
             raise UserError(f"The text has over {LONGEST_PROMPT:,} characters, which is the limit.")
-        if len(self._checked(text)) < 10_000:
-            return list(backend.encode(text, add_special_tokens=framed).ids)
-        return list(backend.encode_batch_fast([text], add_special_tokens=framed)[0].ids)  # keeps no offsets
+        if len(self._checked(text)) > 10_000:
+            return self.encode_all([text], framed=framed, markers=markers)[0]  # keeps no offsets, but wakes threads
+        return list((self._marker_reader if markers else self.backend).encode(text, add_special_tokens=framed).ids)
 
-    def encode_all(self, texts: Sequence[str], *, framed: bool = False) -> list[list[int]]:
-        encodings = self.backend.encode_batch_fast(list(map(self._checked, texts)), add_special_tokens=framed)
+    def encode_all(self, texts: Sequence[str], *, framed: bool = False, markers: bool = False) -> list[list[int]]:
+        backend = self._marker_reader if markers else self.backend
+        encodings = backend.encode_batch_fast(list(map(self._checked, texts)), add_special_tokens=framed)
         return [encoding.ids for encoding in encodings]
 
     def encode_cut(self, texts: Sequence[str], limit: int) -> tuple[list[list[int]], int]:

@@ -7,7 +7,7 @@ from math import ceil
 
 import numpy as np
 
-from lmkiln.chat import ChatFormat, Message, chat_markers
+from lmkiln.chat import ChatFormat, Lesson, Message, chat_markers
 from lmkiln.data.columns import Columns
 from lmkiln.data.examples import Example, ExampleBatches, hold_out, pack
 from lmkiln.data.sheets import read_conversations
@@ -49,9 +49,7 @@ class ChatTask:
         tokenizer = start.tokenizer
         if tokenizer is None:
             forms = self._forms[:: ceil(size / 4e6)]
-            texts = [
-                message["content"] for each in forms for form in each[:: max(1, len(each) - 1)] for message in form
-            ]
+            texts = [message["content"] for each in forms for form in _extremes(each) for message in form]
             tokenizer = Tokenizer.train(
                 [*texts, *["user\nassistant\nsystem\n"] * len(forms)], choose_spec(brief, sizing).vocab_size
             )
@@ -60,7 +58,7 @@ class ChatTask:
         chat, sample = ChatFormat(tokenizer), self._forms[:: ceil(len(self._forms) / _SAMPLE)]
         lengths = np.array(
             [
-                max([len(ids) for form in each[:: max(1, len(each) - 1)] for ids, _ in chat.lessons(form)], default=0)
+                max((len(ids) for lessons in chat.lessons(_extremes(each)) for ids, _ in lessons), default=0)
                 for each in sample
             ]
         )
@@ -88,9 +86,10 @@ class ChatTask:
         length = settings.sequence_length or plan.manifest.model.context
         forms, stored = [], []
         chosen = plan.data.sample(self._forms)
-        for first, *others in chosen:
-            examples = _examples(chat, first, length, trouble)
-            typed = [example for form in others for example in _examples(chat, form, length, Counter())]
+        lessons = chat.lessons(form for each in chosen for form in each)
+        for each in chosen:
+            examples = _examples(next(lessons), length, trouble)
+            typed = [example for _ in each[1:] for example in _examples(next(lessons), length, Counter())]
             forms += [[*examples, *typed]] if len(examples) == 1 else [[example] for example in examples]
             stored += examples
         if not forms:
@@ -102,7 +101,7 @@ class ChatTask:
             log.warning(f"{count} of {len(chosen)} rows {what}.")
         batches = ExampleBatches(forms, length, settings.batch_size, settings.seed)
         summary = f"{len(self._rows):,} rows, {quantity(batches.size)} tokens{plan.data.described}"
-        validation = [example for row in self._held_out for example in _examples(chat, row, length, Counter())]
+        validation = [example for row in chat.lessons(self._held_out) for example in _examples(row, length, Counter())]
         summary += ", each also as people type it" * self._memorise + f"; {len(validation)} for validation" * bool(
             validation
         )
@@ -121,6 +120,11 @@ _CUT = "were cut to {} tokens"
 
 def _first_question(row: Conversation) -> str:
     return next((message["content"] for message in row if message["role"] == "user"), "")
+
+
+def _extremes(forms: list[Conversation]) -> list[Conversation]:
+    """A row as it is stored, and as it is most carelessly typed."""
+    return forms[:: max(1, len(forms) - 1)]
 
 
 def _typed_forms(rows: Sequence[Conversation]) -> list[list[Conversation]]:
@@ -143,8 +147,8 @@ def _typed_forms(rows: Sequence[Conversation]) -> list[list[Conversation]]:
     ]
 
 
-def _examples(chat: ChatFormat, row: Conversation, length: int, trouble: Counter[str]) -> list[Example]:
-    examples, lessons = [], chat.lessons(row)
+def _examples(lessons: Sequence[Lesson], length: int, trouble: Counter[str]) -> list[Example]:
+    examples = []
     for ids, learnt in lessons:
         tokens = np.array(ids[: length + 1], np.int32)
         if any(learnt[1 : length + 1]):
