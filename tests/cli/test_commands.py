@@ -78,12 +78,16 @@ def test_train_eval_generate_and_export(cli, tmp_path):
         ("match a.txt hi --embedder none", "not a table"),
         ("embed model a.txt --out a.txt", "already exists"),
         ("export model --format hf --out model", "already exists"),
+        ("generate model once upon", "Put quotes"),
+        ("train a.txt --out a.txt/new", "a.txt"),
+        (f"compare {FAQ.name} --out new --variant a", "Name a --column"),
         ("trian", "trian"),
     ],
 )
 def test_a_mistake_exits_with_2_and_one_message_and_changes_nothing(cli, command, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     written(tmp_path / "a.txt", english(3000))
+    written(tmp_path / FAQ.name, FAQ.read_bytes())
     written(tmp_path / "future" / "lmkiln.json", '{"format_version": 99}')
     checkpoint.write_folder(tmp_path / "model", tiny_checkpoint(tiny_spec()))
     before = {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}

@@ -21,7 +21,7 @@ def launch() -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     """Results go to stdout and notices to stderr. A user's mistake exits with 2 and one message."""
-    from cyclopts import CycloptsError
+    from cyclopts import CycloptsError, UnusedCliTokensError
 
     from lmkiln.cli.app import app
     from lmkiln.progress import notices
@@ -39,8 +39,12 @@ def main(arguments: list[str] | None = None) -> None:
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
-    except (CycloptsError, OSError) as error:
+    except UnusedCliTokensError as error:
+        _leave(2, f"Error: {error} Put quotes around a text or a path that has spaces.")
+    except CycloptsError as error:
         _leave(2, f"Error: {error}")
+    except OSError as error:
+        _leave(2, f"Error: {error.filename}: {error.strerror}." if error.filename else f"Error: {error}")
     except ValueError as error:
         from lmkiln.errors import UserError
 

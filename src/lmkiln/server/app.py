@@ -122,7 +122,9 @@ def serve(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=1024
         )
     except (OSError, OverflowError) as error:
-        raise UserError(f"Cannot listen on {host}, port {port}: {error}. Choose another --port.") from None
+        raise UserError(
+            f"Cannot listen on {host}, port {port}: {str(error).rstrip('.')}. Choose another --port."
+        ) from None
     with listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
         service = open_service()

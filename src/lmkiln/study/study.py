@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from lmkiln import checkpoint, storage
+from lmkiln.data.sheets import holds_conversations
 from lmkiln.errors import UserError, validated
 from lmkiln.formats import open_tokenizer
 from lmkiln.hardware import resolve_threads
@@ -51,6 +52,8 @@ class Study:
     ) -> None:
         self.folder, self._options = options.out, options
         self._source, self._validation = options.sources()
+        if holds_conversations(self._source, options.columns):
+            raise UserError("A study trains on text, not on questions and answers. Name a --column to read as text.")
         self._task, self._device = TextTask(self._source, self._validation), resolve_device(options.device)
         self._threads = resolve_threads(options.threads)
         # The design is written first, since it marks the folder as ours. A kill may have come just after.

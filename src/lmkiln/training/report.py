@@ -22,7 +22,7 @@ def announce(record: Record, plan: Plan, material: Material, learner: Learner, t
     spec, settings, ranks = plan.manifest.model, plan.settings, learner.ranks
     origin = record.preset or f"from {record.asked['base']}" + f" with LoRA of rank {record.lora}" * bool(record.lora)
     where = counted(threads, "CPU thread") if learner.device.type == "cpu" else str(learner.device)
-    budget = duration(settings.seconds) if settings.seconds else f"{settings.steps} steps"
+    budget = duration(settings.seconds) if settings.seconds else counted(settings.steps or 0, "step")
     log.info(f"Data      {material.summary}")
     log.info(
         f"Model     {origin}, {quantity(spec.num_parameters())} parameters: "
@@ -55,7 +55,7 @@ def conclude(loop: Loop, material: Material) -> dict[str, Any]:
     if result["ended_early"] and not state.last_step:
         passes = state.tokens / material.batches.size
         log.info(f"Ended early: after {passes:.0f} passes, the model has stopped improving on this data.")
-    words = f"Trained for {state.step} steps on {quantity(state.tokens)} tokens"
+    words = f"Trained for {counted(state.step, 'step')} on {quantity(state.tokens)} tokens"
     if material.validation is not None and loop.validation is not None and state.best_loss is not None:
         loss, complete = state.best_loss, loop.validation.counted == material.validation.counted
         if not complete and state.best_step == state.step and material.validation.tokens.size <= state.tokens / 25:
