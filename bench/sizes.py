@@ -32,7 +32,7 @@ CHAT, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MEASURED = "import atexit, lmkiln, lmkiln.hardware as h; atexit.register(lambda: print('\\n', h.peak_memory()))\n"
 COMMAND = "from lmkiln.cli import launch; launch()"
-LONG = {"max_tokens": 16, "ignore_eos": True}
+LONG = {"max_tokens": 16, "ignore_eos": True, "seed": 0}  # one seed, since some texts are quicker to write
 
 
 class Case(NamedTuple):
@@ -134,8 +134,8 @@ def cases(text):
             "generate, new tokens",
             256,
             prose,
-            chatting + "m.generate('Once', max_tokens={n}, ignore_eos=True)",
-            f"generate {CHAT} Once --ignore-eos --max-tokens {{n}}",
+            chatting + "m.generate('Once', max_tokens={n}, ignore_eos=True, seed=0)",
+            f"generate {CHAT} Once --ignore-eos --seed 0 --max-tokens {{n}}",
             CHAT,
             lambda n, post: post("completions", LONG | {"prompt": "Once", "max_tokens": n}),
         ),
