@@ -119,10 +119,10 @@ def load_faq(
     threshold: the score from which a match is good enough.
     """
     from lmkiln.data.columns import Columns
-    from lmkiln.data.sources import find_files
+    from lmkiln.data.sources import as_list, find_files
     from lmkiln.match.faq import DEFAULT_EMBEDDER, Faq
 
-    find_files(data)  # a mistyped name should not cost a download
+    find_files(data := as_list(data))  # a mistyped name should not cost a download
     if str(embedder).lower() == "none" and embedder is not None:
         model = None
     else:

@@ -119,3 +119,12 @@ def test_rows_past_the_limit_are_refused(tmp_path, monkeypatch):
     for read in (conversations, read_texts):
         with pytest.raises(UserError, match="limit of 2 "):
             read(written(tmp_path / "a.csv", FILES["clean.csv"]))
+
+
+def test_a_score_is_the_cells_number_whatever_its_format(tmp_path):
+    book = openpyxl.Workbook()
+    for row in [["sentence1", "sentence2", "score"], ["a", "b", 0.805], ["c", "d", 1250], ["e", "f", "0,5"]]:
+        book.active.append(row)
+    book.active["C2"].number_format, book.active["C3"].number_format = "0%", "#,##0"
+    book.save(tmp_path / "a.xlsx")
+    assert sheets.read_pairs(Source.find(tmp_path.glob("*.xlsx")), Columns()).scores == [0.805, 1250, 0.5]

@@ -6,11 +6,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 import lmkiln
-from lmkiln.cli.common import (
-    Loading,
-    Matching,
-    Name,
-)
+from lmkiln.cli.common import Loading, Matching, Name
 
 
 def serve(

@@ -7,13 +7,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 import lmkiln
-from lmkiln.cli.common import (
-    Hardware,
-    Name,
-    Precision,
-    Text,
-    text_or_stdin,
-)
+from lmkiln.cli.common import Hardware, Name, Precision, Text, text_or_stdin
 
 
 def speak(

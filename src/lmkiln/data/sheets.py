@@ -175,7 +175,8 @@ def read_pairs(source: Source, columns: Columns) -> Pairs | None:
         meaning = f"pairs in {first!r} and {second!r}" + f", scored in {score!r}" * bool(score)
         for row, cells in _filled(table, [first, second, *([score] if score else [])], meaning, rows):
             rows.append(cells)
-            scores += [_score(cell, f"{table.name}, row {row.number}") for cell in cells[2:]]
+            if score:  # a workbook's number as it is stored, not as it is shown
+                scores.append(_score(str(row.cells[score]).strip(), f"{table.name}, row {row.number}"))
     if len(scores) not in (0, len(rows)):
         raise UserError("Some of the tables of pairs have scores, and some have none.")
     return Pairs([row[0] for row in rows], [row[1] for row in rows], scores or None) if rows else None

@@ -43,10 +43,8 @@ def read_sheets(path: Path) -> Iterator[tuple[str, Iterator[Line]]]:
             for (top, left), (bottom, _) in sheet.merged_cell_ranges if merges else ():
                 for cells in grid[top + 1 : bottom + 1]:
                     cells[left : left + 1] = grid[top][left : left + 1]
-        yield (
-            f"{path} (sheet {name})" if len(names) > 1 else str(path),
-            _lines(grid, cache(partial(_formats, path, name))),
-        )
+        title = f"{path} (sheet {name})" if len(names) > 1 else str(path)
+        yield title, _lines(grid, cache(partial(_formats, path, name)))
 
 
 def _lines(grid: list[list[Any]], formats: Callable[[], Formats]) -> Iterator[Line]:
@@ -58,13 +56,7 @@ def _lines(grid: list[list[Any]], formats: Callable[[], Formats]) -> Iterator[Li
         return number
 
     for row, cells in enumerate(grid, 1):
-        yield (
-            row,
-            [
-                value and value.replace("\r\n", "\n") if type(value) is str else text(value, row, column)
-                for column, value in enumerate(cells, 1)
-            ],
-        )
+        yield row, [text(value, row, column) for column, value in enumerate(cells, 1)]
 
 
 def _formats(path: Path, sheet: str) -> Formats:

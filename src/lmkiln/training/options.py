@@ -1,6 +1,7 @@
 """What a user asks of a training run, checked before any work is done."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -103,6 +104,7 @@ class Options(BaseModel):
 def _sections(options: dict[str, Any]) -> dict[str, Any]:
     """Those that are set, with checked names in `model` and `train`, and the shortcuts also under `train`."""
     options = {name: value for name, value in options.items() if value is not None}
+    options |= {name: list(value) for name, value in options.items() if isinstance(value, Iterator)}  # Path.glob's
     options |= {section: normalise_keys(options.get(section), section) for section in ("model", "train")}
     if "time" in options and "steps" in options:
         raise UserError("Give either --time or --steps, not both.")
