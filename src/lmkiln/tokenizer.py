@@ -150,7 +150,8 @@ class Tokenizer:
 
     @cached_property
     def _marker_reader(self) -> Any:
-        return tokenizers.Tokenizer.from_str(self.to_json())
+        with reading("The model's tokenizer", "a tokenizer"):
+            return tokenizers.Tokenizer.from_str(self.to_json())
 
     def encode(self, text: str, *, framed: bool = False, markers: bool = False) -> list[int]:
         """`framed` adds the markers that the tokenizer puts around a text; `markers` reads those spelt in it."""

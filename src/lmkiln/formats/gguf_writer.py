@@ -115,6 +115,8 @@ def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, size: int) -> 
             "This model cannot be exported as GGUF: its tokenizer is not a byte-level BPE that splits text as one of "
             f"{', '.join(PRE_TOKENIZERS)} does, so llama.cpp would give other ids."
         )
+    if tokenizer.size > size:
+        raise UserError(f"This model cannot be exported: it has {size} ids, and its tokenizer {tokenizer.size}.")
     added = {token["id"]: token["special"] for token in description["added_tokens"]}
     spellings = [tokenizer.backend.id_to_token(token) for token in range(size)]
     kinds = [TokenType.UNUSED if spelling is None else TokenType.NORMAL for spelling in spellings]
