@@ -184,10 +184,10 @@ def _evict(folder: Path) -> None:
             entries.append((path.stat(), path))
     for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
         kept, age = kept + status.st_size, time.time() - status.st_mtime
-        if (
-            age > _ABANDONED_SECONDS
-            if path.suffix == ".partial"
-            else age > _IN_USE_SECONDS and kept > CACHE_BYTES_PER_KIND
-        ):
+        if path.suffix == ".partial":
+            expired = age > _ABANDONED_SECONDS
+        else:
+            expired = age > _IN_USE_SECONDS and kept > CACHE_BYTES_PER_KIND
+        if expired:
             with suppress(OSError):  # Windows refuses while it is mapped
                 path.unlink()

@@ -42,10 +42,10 @@ def _json_lines(path: Path, encoding: str | None) -> Records:
 
 def _json(path: Path, encoding: str | None) -> Records:
     """A list of records, an object that holds a table, or records one after another."""
-    pieces, size = [], 0
+    pieces, size, stored = [], 0, path.stat().st_size
     for piece in read_text(path, encoding):
         pieces.append(piece)
-        if max(size := size + len(piece), path.stat().st_size) > MAX_JSON_SIZE:
+        if max(size := size + len(piece), stored) > MAX_JSON_SIZE:
             raise UserError(f"{path} is over {MAX_JSON_SIZE >> 20} MB. Save it as JSON Lines (.jsonl).")
     text, values, end, visible = "".join(pieces), [], 0, re.compile(r"\S")
     del pieces

@@ -17,6 +17,7 @@ _NOT_DATA = {"__pycache__", "node_modules", "__macosx", "thumbs.db", "desktop.in
 _FOLDER_MARKS = {"lmkiln.json", "tokenizer.json", "pyvenv.cfg"}  # of a model, a study or an environment
 _PICTURES = {".png", ".jpg", ".jpeg", ".gif", ".webp", ".svg", ".ico", ".bmp", ".tif", ".tiff", ".heic"}
 _LAID_OUT = {".pdf", ".doc", ".docx", ".odt", ".rtf", ".epub", ".ppt", ".pptx", ".pages", ".numbers"}
+_NOT_TEXT = _PICTURES | _LAID_OUT
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def find_files(data: Paths) -> tuple[dict[Path, bool], list[Path]]:
         for file in (file for match in matches for file in (_walk(match, passed_over) if match.is_dir() else [match])):
             if not file.is_file():
                 raise UserError(f"{file} is a pipe or a device. Save its text to a file first.")
-            if suffix(file) not in _PICTURES | _LAID_OUT:
+            if suffix(file) not in _NOT_TEXT:
                 files.append(file)
             elif file != path:
                 passed_over.append(file)

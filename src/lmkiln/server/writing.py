@@ -32,11 +32,8 @@ class Order:
             size = sum(len(message["content"]) + 20 for message in messages)
             longest = len(messages[-1]["content"]) if messages else 0  # earlier turns can be dropped
         else:
-            self._prompts, self._echo, self.logprobs = (
-                schemas.as_list(body.prompt or ""),
-                bool(body.echo),
-                body.logprobs,
-            )
+            self._prompts = schemas.as_list(body.prompt or "")
+            self._echo, self.logprobs = bool(body.echo), body.logprobs
             size, longest = sum(map(len, self._prompts)), max(map(len, self._prompts))
         self.sequences = len(self._prompts) * self._copies
         if self.sequences > limits.SEQUENCES:

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from itertools import islice
 from math import ceil
 
 import numpy as np
@@ -56,11 +57,10 @@ class ChatTask:
         with_history = start.base is not None or any(len(row) > 2 for row in self._rows)
         tokenizer = Tokenizer(tokenizer.backend, chat_markers(tokenizer, with_history))
         chat, sample = ChatFormat(tokenizer), self._forms[:: ceil(len(self._forms) / _SAMPLE)]
+        extremes = list(map(_extremes, sample))
+        taught = chat.lessons(form for each in extremes for form in each)
         lengths = np.array(
-            [
-                max((len(ids) for lessons in chat.lessons(_extremes(each)) for ids, _ in lessons), default=0)
-                for each in sample
-            ]
+            [max((len(ids) for form in islice(taught, len(each)) for ids, _ in form), default=0) for each in extremes]
         )
         needed = lengths.max() + 8 if self._memorise else np.quantile(lengths, 0.97)
         length = int(np.clip(round_up(int(needed), 64), 128, 2048))
