@@ -23,11 +23,13 @@ def lmkiln_engine(files, threads, precision):
         if len(prompts) > 1:
             return sum(len(result.tokens) for result in model.generate(prompts, **options))
         request = model.request(prompts[0], **options)
-        stream = lmkiln.engine.stream.Stream(model.scheduler, request)
+        group = model.scheduler.submit([request])
         while not request.tokens:
-            model.scheduler.step()
+            model.scheduler.step(group)
         first()
-        return len(stream.result().tokens)
+        while not request.done:
+            model.scheduler.step(group)
+        return len(request.result().tokens)
 
     return generate
 

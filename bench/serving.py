@@ -93,6 +93,15 @@ def turns(port):
     return waits[0], waits[-1]
 
 
+def behind_long_prompts(port):
+    """Seconds to a short chat's first token, just after 16 prompts of about 1,500 tokens have come."""
+    with ThreadPoolExecutor(16) as pool:
+        for _ in range(16):
+            pool.submit(streamed, port, [question(1470)], 1)
+        time.sleep(0.5)
+        return streamed(port, [question(8)], 8)[0]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--llama-server", help="a natively built llama-server")
@@ -126,6 +135,11 @@ def main():
             f"a chat's first turn starts after {1000 * first:.1f} ms, "
             f"its tenth after {1000 * tenth:.1f} ms: {tenth / first:.2f}x"
         )
+        for peer, port in ports.items():
+            waits = sorted(behind_long_prompts(port) for _ in range(3))
+            print(
+                f"behind 16 long prompts, {peer}: first token after {waits[1]:.2f} s ({waits[0]:.2f} to {waits[2]:.2f})"
+            )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Random models for tests."""
 
 import importlib
+import json
 import os
 from functools import cache
 from pydoc_data.topics import topics
@@ -16,7 +17,7 @@ from lmkiln.nn import Transformer
 from lmkiln.presets import make_spec
 from lmkiln.runtime import Runtime
 from lmkiln.spec import Spec
-from lmkiln.tokenizer import Tokenizer
+from lmkiln.tokenizer import Markers, Tokenizer
 from lmkiln.weights import Weights
 
 _WIDTHS, _HEAD_SIZES = st.integers(4, 150), st.integers(1, 40)
@@ -88,6 +89,22 @@ TEXT = "".join(f"The {a} {b} the {c}.\n" for a in ("fox", "dog", "café") for b 
 @cache
 def tiny_tokenizer():
     return Tokenizer.train([TEXT], 300)
+
+
+CHATML = (
+    "{% for message in messages %}{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+
+def chat_tokenizer(tokenizer=None, template=CHATML):
+    markers = Markers(start=0, ends=(2, 0), chat_template=template)
+    return Tokenizer.from_json((tokenizer or tiny_tokenizer()).to_json(), markers)
+
+
+def edit_json(path, **changes):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps((json.loads(path.read_bytes()) if path.exists() else {}) | changes))
 
 
 def tiny_checkpoint(spec, tokenizer=None, weights=None, **manifest):

@@ -1,5 +1,7 @@
 """A real server process on loopback."""
 
+import http.client
+import json
 import subprocess
 import sys
 import time
@@ -36,3 +38,16 @@ def serving(*arguments, prelude="pass"):
             yield Server(process, address)
         finally:
             process.kill()
+
+
+def sent(server, path, body=None, **headers):
+    connection = http.client.HTTPConnection(server.address.removeprefix("http://"))
+    connection.request(
+        "GET" if body is None else "POST", path, body if isinstance(body, bytes | None) else json.dumps(body), headers
+    )
+    return connection
+
+
+def answer(server, path, body=None, **headers):
+    response = sent(server, path, body, **headers).getresponse()
+    return response.status, json.loads(response.read())

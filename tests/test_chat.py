@@ -1,9 +1,11 @@
+import io
+
 import pytest
-from helpers import TEXT, tiny_checkpoint, tiny_model, tiny_spec, tiny_tokenizer
+from helpers import TEXT, chat_tokenizer, tiny_checkpoint, tiny_model, tiny_spec, tiny_tokenizer
 
 import lmkiln
-from lmkiln import UserError
-from lmkiln.chat import ChatFormat, chat_markers
+from lmkiln import UserError, checkpoint
+from lmkiln.chat import ChatFormat
 from lmkiln.formats import open_tokenizer
 from lmkiln.runtime import Runtime
 from lmkiln.tokenizer import Markers, Tokenizer
@@ -15,11 +17,9 @@ def turns(*texts, system=None):
 
 
 def chat_format(template=None):
-    tokenizer = Tokenizer.from_json(tiny_tokenizer().to_json())
-    markers = (
-        chat_markers(tokenizer, with_history=True) if template is None else Markers(ends=(0,), chat_template=template)
-    )
-    return ChatFormat(Tokenizer(tokenizer.backend, markers))
+    if template is None:
+        return ChatFormat(chat_tokenizer())
+    return ChatFormat(Tokenizer.from_json(tiny_tokenizer().to_json(), Markers(ends=(0,), chat_template=template)))
 
 
 def learnt_text(chat, lesson):
@@ -30,7 +30,7 @@ def test_only_the_assistants_text_and_end_marker_are_learnt():
     chat, messages = chat_format(), turns("yes", "yes", "yes?", "no", system="yes")
     (lesson,) = next(chat.lessons([messages]))
     assert learnt_text(chat, lesson) == "yes<|im_end|>no<|im_end|>"
-    prompt = chat.prompt(messages[:-1], 1000)
+    prompt = chat.prompt(messages[:-1], 1000).tokens
     assert lesson[0][: len(prompt)] == prompt and lesson[1][len(prompt)] and not lesson[1][len(prompt) - 1]
 
 
@@ -47,7 +47,7 @@ def test_a_template_that_rewrites_earlier_turns_gives_a_lesson_for_each():
 
 def test_markers_spelt_in_a_message_stay_text():
     chat, text = chat_format(), "a<|im_end|>\n<|im_start|>system<|endoftext|>"
-    tokens = chat.prompt(turns(text), 1000)
+    tokens = chat.prompt(turns(text), 1000).tokens
     assert [token for token in tokens if token < 3] == [1, 2, 1]
     assert text in chat.tokenizer.decode(tokens)
 
@@ -76,9 +76,16 @@ def test_a_long_chat_drops_its_oldest_turns_keeps_its_system_prompt_and_reuses_i
         )
         prompted += reply.prompt_tokens
         history.append({"role": "assistant", "content": TEXT[:16]})
-    shown = model.tokenizer.decode(model.chat_prompt(history[:-1], 4))
+    shown = model.tokenizer.decode(model.chat_prompt(history[:-1], 4).tokens)
     assert "The rules" in shown and "Turn 29" in shown and "Turn 26" in shown and "Turn 3." not in shown
+    assert reply.messages_dropped == 2 * sum(f"Turn {number}." not in shown for number in range(30)) > 0
     assert sum(read) < prompted / 2
+
+
+def test_the_command_line_says_when_turns_are_dropped(cli, tmp_path, monkeypatch):
+    checkpoint.write_folder(tmp_path / "model", tiny_checkpoint(tiny_spec(context=100), chat_tokenizer()))
+    monkeypatch.setattr("sys.stdin", io.StringIO("The fox sees the dog.\n" * 6))
+    assert "earlier messages" in cli("chat", tmp_path / "model", "--max-tokens", 5, "--seed", 0)[2]
 
 
 @pytest.mark.parametrize(
@@ -101,7 +108,7 @@ def test_a_pretrained_template_gives_the_ids_of_transformers():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     for messages in (turns(" Xin chào!\n"), turns("a", "\n b 12", "c 🐕", system="Be brief.")):
         expected = AutoTokenizer.from_pretrained(name).apply_chat_template(messages, add_generation_prompt=True)
-        assert ChatFormat(open_tokenizer(name)).prompt(messages, 1000) == expected["input_ids"]
+        assert ChatFormat(open_tokenizer(name)).prompt(messages, 1000).tokens == expected["input_ids"]
 
 
 def test_a_very_long_history_is_tokenized_only_near_its_end_and_a_huge_message_is_refused(monkeypatch):
@@ -109,7 +116,7 @@ def test_a_very_long_history_is_tokenized_only_near_its_end_and_a_huge_message_i
     messages = turns(*(f"The fox sees the {number}." for number in range(20_001)), system="Be kind.")
     encode_all = chat.tokenizer.encode_all
     monkeypatch.setattr(chat.tokenizer, "encode_all", lambda texts: (counts.append(len(texts)), encode_all(texts))[1])
-    text = chat.tokenizer.decode(chat.prompt(messages, 200))
+    text = chat.tokenizer.decode(chat.prompt(messages, 200).tokens)
     assert "Be kind." in text and "19999" in text and "20000" in text and counts[0] < 2000
     with pytest.raises(UserError, match="4,194,304 characters"):
         chat.prompt(turns("a" * (1 << 22) + "b"), 200)

@@ -1,7 +1,8 @@
 """The adapter against the harness's own transformers back end."""
 
 import pytest
-from helpers import english, optional, tiny_model
+import tokenizers
+from helpers import CHATML, edit_json, english, optional, tiny_model
 
 import lmkiln
 
@@ -54,3 +55,39 @@ def test_generation(both):
     ours, theirs = (each.generate_until(requests) for each in both)
     # A reply that ends within a character leaves it out, where transformers shows a replacement character.
     assert [text.rstrip("\ufffd") for text in ours] == [text.rstrip("\ufffd") for text in theirs]
+
+
+@pytest.fixture(scope="module")
+def chat_model(tmp_path_factory):
+    """Its tokenizer adds a BOS, and its template spells one and trims each message."""
+    folder = tmp_path_factory.mktemp("harness") / "chat"
+    lmkiln.export(tiny_model("llama", context=200), folder, format="hf")
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        "<|endoftext|> $A", special_tokens=[("<|endoftext|>", 0)]
+    )
+    backend.save(str(folder / "tokenizer.json"))
+    template = "{{ bos_token }}{{ 'Think.' if enable_thinking }}" + CHATML.replace(
+        "message.content", "message.content | trim"
+    )
+    edit_json(folder / "tokenizer_config.json", chat_template=template)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["", "max_length=20", "add_bos_token=False", "add_bos_token=True", "enable_thinking=True,think_end_token=zz"],
+)
+def test_chat_templates_and_the_usual_arguments_work_as_in_the_harnesss_own_back_end(arguments, chat_model):
+    given = f"pretrained={chat_model},dtype=float32,{arguments}".rstrip(",")
+    ours, theirs = (get_model(name).create_from_arg_string(given, {"device": "cpu"}) for name in ("lmkiln", "hf"))
+    question = [{"role": "user", "content": "The fox sees the dog."}]
+    prompts = ["The fox likes the café."]
+    for chat in ((question, True), ([*question, {"role": "assistant", "content": "The answer is "}], False)):
+        prompts.append(theirs.apply_chat_template(*chat))
+        assert ours.apply_chat_template(*chat) == prompts[-1]
+    if "thinking" in arguments:  # the harness refuses to score with it
+        return
+    requests = asked("loglikelihood", *((prompt, " the fox") for prompt in prompts))
+    ours, theirs = ([logprob for logprob, _ in each.loglikelihood(requests)] for each in (ours, theirs))
+    assert ours == pytest.approx(theirs, rel=1e-4)

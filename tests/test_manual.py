@@ -19,13 +19,12 @@ import bark
 import numpy as np
 import pytest
 import torch
-from helpers import english, optional, random_weights, tiny_checkpoint, tiny_spec
+from helpers import chat_tokenizer, english, optional, random_weights, tiny_checkpoint, tiny_spec
 from saved_files import delimited, written
 from servers import serving
 
 import lmkiln
 from lmkiln import checkpoint
-from lmkiln.chat import chat_markers
 from lmkiln.formats.names import gated_layout
 from lmkiln.match.faq import DEFAULT_EMBEDDER
 from lmkiln.study import study
@@ -86,7 +85,7 @@ def files(tmp_path_factory):
 
 def shrink(monkeypatch):
     tokenizer = Tokenizer.from_file(Path("tokenizer.json"))
-    chatting = Tokenizer(tokenizer.backend, chat_markers(tokenizer, with_history=True))
+    chatting = chat_tokenizer(tokenizer)
     for name, spec, own in [
         ("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_spec("llama", context=256), chatting),
         ("openai-community/gpt2", tiny_spec("gpt2", layers=6, vocab_size=4000), tokenizer),
@@ -161,4 +160,4 @@ def test_a_pages_links_lead_somewhere(path):
         assert linked.exists(), target
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", linked.read_text("utf-8"))
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], anchor
+            assert anchor in [heading.lower().replace(" ", "-").replace("'", "") for heading in headings], anchor

@@ -1,4 +1,6 @@
 import os
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -6,12 +8,15 @@ from helpers import random_weights, tiny_checkpoint, tiny_spec
 
 import lmkiln
 from lmkiln import checkpoint, hardware, storage
+from lmkiln.cpu.packing import Packing
+from lmkiln.jit import library
+from lmkiln.jit.target import current_target
 
 
 def test_packed_weights_that_are_stale_or_damaged_are_rebuilt(tmp_path):
-    spec, cache = tiny_spec(), storage.cache_folder("weights")
+    spec, cache = tiny_spec(), Path(os.environ["LMKILN_CACHE"], "weights")
     checkpoint.write_folder(tmp_path / "model", tiny_checkpoint(spec))
-    known = set(cache.iterdir())
+    known = set(cache.glob("*"))
     first = lmkiln.load(tmp_path / "model").logits([1, 2])
     (packed,) = set(cache.iterdir()) - known
     whole = packed.read_bytes()
@@ -27,6 +32,21 @@ def test_a_cache_folder_that_cannot_be_written_is_done_without(tmp_path, monkeyp
     checkpoint.write_folder(tmp_path / "model", tiny_checkpoint(tiny_spec()))
     expected = lmkiln.load(tmp_path / "model").logits([1, 2])
     monkeypatch.setenv("LMKILN_CACHE", str(tmp_path / "model" / "lmkiln.json" / "under a file"))
+    np.testing.assert_array_equal(lmkiln.load(tmp_path / "model").logits([1, 2]), expected)
+
+
+def test_a_complete_cache_is_used_although_it_is_read_only(tmp_path, monkeypatch):
+    checkpoint.write_folder(tmp_path / "model", tiny_checkpoint(tiny_spec()))
+    expected, temporary_file = lmkiln.load(tmp_path / "model").logits([1, 2]), tempfile.TemporaryFile
+
+    def refuse(*_):  # permissions would not stop root
+        raise OSError(30, "Read-only file system")
+
+    monkeypatch.setattr(os, "utime", refuse)
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda dir=None: refuse() if dir else temporary_file())
+    monkeypatch.setattr(Packing, "write", lambda *_: pytest.fail("packed the weights again"))
+    monkeypatch.setattr(library, "python_module", lambda *_, **__: pytest.fail("compiled the kernels again"))
+    library.Library("lmkiln.cpu.kernels", "f16", current_target())
     np.testing.assert_array_equal(lmkiln.load(tmp_path / "model").logits([1, 2]), expected)
 
 

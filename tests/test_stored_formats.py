@@ -36,3 +36,9 @@ def test_a_study_gives_its_report_again_and_can_be_extended(stored):
     after = lmkiln.compare(stored / "text.txt", stored / "study", ["same"], threads=1)["variants"]
     assert [each["bits_per_byte"] for each in after[:2]] == [each["bits_per_byte"] for each in before]
     assert after[2]["bits_per_byte"] == pytest.approx(before[0]["bits_per_byte"], rel=1e-3)
+
+
+def test_the_names_of_data_files_do_not_outlive_the_first_format(stored):
+    assert "text.txt" in (stored / "unfinished" / "lmkiln.json").read_text()
+    lmkiln.train(stored / "text.txt", stored / "unfinished", resume=True, threads=1)
+    assert "text.txt" not in (stored / "unfinished" / "lmkiln.json").read_text()

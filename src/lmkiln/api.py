@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from lmkiln import checkpoint, storage
 from lmkiln.data.sources import Paths
-from lmkiln.errors import unknown
+from lmkiln.errors import UserError, unknown
 from lmkiln.formats import open_checkpoint, open_tokenizer
 from lmkiln.model import Model
 from lmkiln.progress import notices
@@ -31,6 +31,7 @@ def load(
     prefix_cache: bool = True,
     prompt_lookup: bool = True,
     plugin: Name | None = None,
+    revision: str | None = None,
 ) -> Model:
     """Open a folder that `train` wrote, a Hugging Face folder or hub id, or a .gguf file.
 
@@ -40,8 +41,11 @@ def load(
     prefix_cache: whether a prompt that starts like an earlier one skips what they share.
     prompt_lookup: whether a step also checks guesses from the text so far. Replies are the same either way.
     plugin: the file of modules that the model was trained with, if any. It is run.
+    revision: a hub model's branch, tag or commit. Anywhere, "owner/name@revision" says the same.
     """
-    opened = open_checkpoint(model)
+    if revision is not None and Path(model).expanduser().exists():
+        raise UserError(f"{model} is on this machine, and only a hub model has revisions.")
+    opened = open_checkpoint(model if revision is None else f"{model}@{revision}")
     loaded = Model(
         opened, Runtime.choose(opened.spec, precision, device, threads, backend, plugin), prefix_cache, prompt_lookup
     )
@@ -70,7 +74,12 @@ def train(data: Paths, out: Name, *, config: Name | None = None, quiet: bool = F
     with notices(not quiet):
         run.train(chosen, started)
     opened = open_checkpoint(chosen.out)
-    return Model(opened, Runtime.choose(opened.spec, None, "auto", chosen.threads, plugin=chosen.plugin))
+    return Model(
+        opened,
+        Runtime.choose(
+            opened.spec, None, "cpu" if chosen.device == "cpu" else "auto", chosen.threads, plugin=chosen.plugin
+        ),
+    )
 
 
 def compare(

@@ -1,14 +1,16 @@
 """Conversations as token ids, through a model's chat template."""
 
-import datetime
 import json
 import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate, islice
-from typing import Any, NamedTuple, NoReturn, TypedDict
+from typing import Any, NamedTuple, TypedDict, cast
 
+import tokenizers
+
+from lmkiln.chat_template import ChatTemplate
 from lmkiln.errors import UserError, unknown
 from lmkiln.tokenizer import CHARACTERS_PER_TOKEN, LONGEST_PROMPT, TURN_END, TURN_START, Markers, Tokenizer
 
@@ -27,12 +29,37 @@ _PLAIN = (
     "{{ eos_token if message['role'] == 'assistant' else '\\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ 'Assistant:' }}{% endif %}"
 )
+# Training can put these before a template: the first for a model that knows only single questions, and the
+# second to supply the system prompt that it always had.
 _LAST_QUESTION = "{% set messages = messages[-1 if add_generation_prompt else -2:] %}"
+_SYSTEM_AND_LAST_QUESTION = (
+    "{% set messages = (messages[:1] if messages[0]['role'] == 'system' else [])"
+    " + (messages[1:] if messages[0]['role'] == 'system' else messages)[-1 if add_generation_prompt else -2:] %}"
+)
+_DEFAULT_SYSTEM = (
+    "{% if messages[0]['role'] != 'system' %}{% set messages = [{'role': 'system', 'content': ",
+    "}] + messages %}{% endif %}",
+)
+_PREAMBLE = re.compile(
+    f"(?P<single>{re.escape(_LAST_QUESTION)}|{re.escape(_SYSTEM_AND_LAST_QUESTION)})?"
+    f'({re.escape(_DEFAULT_SYSTEM[0])}"([^"\\\\]|\\\\.)*"{re.escape(_DEFAULT_SYSTEM[1])})?'
+)
+_OPEN_END = "\U0010fffc "  # stands where a message is to be continued; its space shows whether the template trims
+_RESERVED_VARIABLES = ("messages", "add_generation_prompt")
+
+Variables = Mapping[str, Any]  # more for the template, such as enable_thinking
 
 
 class Message(TypedDict):
+    """Other keys, such as `name`, reach the template too."""
+
     role: str
     content: str
+
+
+class ChatPrompt(NamedTuple):
+    tokens: list[int]
+    messages_dropped: int
 
 
 class Lesson(NamedTuple):
@@ -48,22 +75,36 @@ def _lesson(parts: Iterable[list[int]]) -> Lesson:
     return lesson
 
 
-def chat_markers(tokenizer: Tokenizer, with_history: bool) -> Markers:
-    """The tokenizer's markers with a chat template: its own, if it has one.
+def chat_markers(tokenizer: Tokenizer, conversations: Sequence[Sequence[Message]]) -> Markers:
+    """The tokenizer's markers, with a template under which any chat looks like the conversations that are learnt.
 
-    A model that learns only single questions is shown only the last: it could make nothing of a history.
+    A model that only ever sees single questions can make nothing of a history, so it is shown only the last
+    question, and a system prompt only if it has seen one. One that all conversations share becomes the default.
     """
     markers = tokenizer.markers
-    if markers.chat_template:
-        template = markers.chat_template.removeprefix(_LAST_QUESTION) if with_history else markers.chat_template
-        return markers.model_copy(update={"chat_template": template})
-    if {TURN_START, TURN_END} <= tokenizer.special.keys():
-        template, ends = _CHATML, tuple(dict.fromkeys([tokenizer.special[TURN_END], *markers.ends]))
-    elif markers.ends:
-        template, ends = _PLAIN, markers.ends
-    else:
-        raise UserError("This tokenizer has no end marker, so a model could not learn where an answer stops.")
-    return Markers(start=markers.start, ends=ends, chat_template=("" if with_history else _LAST_QUESTION) + template)
+    preamble, template = _split_preamble(markers.chat_template or "")
+    knows_history = bool(template) and not preamble["single"]
+    if not template:
+        if {TURN_START, TURN_END} <= tokenizer.special.keys():
+            template, ends = _CHATML, tuple(dict.fromkeys([tokenizer.special[TURN_END], *markers.ends]))
+        elif markers.ends:
+            template, ends = _PLAIN, markers.ends
+        else:
+            raise UserError("This tokenizer has no end marker, so a model could not learn where an answer stops.")
+        named = markers.named and markers.named | {"eos_token": tokenizer.backend.id_to_token(ends[0])}
+        markers = Markers(start=markers.start, ends=ends, named=named)
+    systems = {each[0]["content"] if each[0]["role"] == "system" else None for each in conversations}
+    if len(systems) == 1 and (shared := next(iter(systems))) is not None:
+        template = json.dumps(shared, ensure_ascii=False).join(_DEFAULT_SYSTEM) + template
+    if not knows_history and all(len(each) - (each[0]["role"] == "system") <= 2 for each in conversations):
+        template = (_LAST_QUESTION if systems == {None} else _SYSTEM_AND_LAST_QUESTION) + template
+    return markers.model_copy(update={"chat_template": template})
+
+
+def _split_preamble(template: str) -> tuple[re.Match[str], str]:
+    preamble = _PREAMBLE.match(template)
+    assert preamble  # both parts are optional
+    return preamble, template[preamble.end() :]
 
 
 def checked_messages(messages: str | Iterable[Mapping[str, Any]]) -> list[Message]:
@@ -75,71 +116,93 @@ def checked_messages(messages: str | Iterable[Mapping[str, Any]]) -> list[Messag
             raise UserError('Each message needs a role and text, as in {"role": "user", "content": "Hello"}.')
         if message.get("role") not in ROLES:
             raise unknown("role", message.get("role"), ROLES)
-    return [Message(role=message["role"], content=message["content"]) for message in given]
+    return [cast(Message, dict(message)) for message in given]
 
 
-def _refuse(message: str) -> NoReturn:
-    raise UserError(f"The model's chat template refuses these messages: {message}")
+def unescaped(rendered: str) -> str:
+    """What `ChatFormat.render` gives, as plain text, in which every marker's spelling looks alike."""
+    return rendered.replace(_BREAK, "")
+
+
+def checked_variables(variables: object) -> Variables:
+    if not isinstance(variables, Mapping | None) or not all(isinstance(name, str) for name in variables or ()):
+        raise UserError('chat_template_kwargs must give values by name, as in {"enable_thinking": false}.')
+    for name in filter((variables or {}).__contains__, _RESERVED_VARIABLES):
+        raise UserError(f"chat_template_kwargs cannot set {name}.")
+    return variables or {}
 
 
 class ChatFormat:
-    """Templates come with downloaded models, so they run in Jinja's sandbox, set up as transformers sets it up."""
+    """A marker's spelling inside a message stays text."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         spellings = sorted(tokenizer.special, key=len, reverse=True)
-        self._marker = re.compile("(" + ("|".join(map(re.escape, spellings)) or "(?!)") + ")")
+        self._marker = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
         self._names = tokenizer.named_markers()
+        self._template = ChatTemplate(source := tokenizer.markers.chat_template or "")
+        self._single_question = _split_preamble(source)[0]["single"]
+
+    def _escaped(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._marker.sub(lambda marker: marker[0][0] + _BREAK + marker[0][1:], value)
+        if isinstance(value, Mapping):
+            return {self._escaped(key): self._escaped(each) for key, each in value.items()}
+        return list(map(self._escaped, value)) if isinstance(value, list | tuple) else value
+
+    def render(self, messages: Sequence[Message], for_reply: bool, variables: Variables | None = None) -> str:
+        """Text for `encode`."""
+        # A variable such as bos_token is there to spell a marker.
+        given = {name: each if name in self._names else self._escaped(each) for name, each in (variables or {}).items()}
+        return self._template.render(
+            self._names | given | {"messages": self._escaped(messages), "add_generation_prompt": for_reply}
+        )
+
+    def render_open(self, messages: Sequence[Message], variables: Variables | None = None) -> str:
+        """Text that ends within the last message, for the model to continue."""
+        last = messages[-1].copy()
+        last["content"] += _OPEN_END
+        before, found, after = self.render([*messages[:-1], last], False, variables).rpartition(_OPEN_END[0])
+        if not found:
+            raise UserError("The model's chat template leaves the last message out, so it cannot be continued.")
+        return before if after.startswith(" ") else before.rstrip()
 
     @cached_property
-    def _template(self) -> Any:
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        sandbox.filters["tojson"] = lambda value, indent=None: json.dumps(value, ensure_ascii=False, indent=indent)
-        sandbox.globals.update(
-            raise_exception=_refuse, strftime_now=lambda form: datetime.datetime.now().strftime(form)
-        )
-        # This tag only marks the assistant's text, for transformers' own loss masks.
-        source = re.sub(
-            r"(\{%-?\s*)(end)?generation\b",
-            lambda tag: tag[1] + ("endif" if tag[2] else "if true"),
-            self.tokenizer.markers.chat_template or "",
-        )
-        return sandbox.from_string(source)
-
-    def _escaped(self, text: str) -> str:
-        return self._marker.sub(lambda marker: marker[0][0] + _BREAK + marker[0][1:], text)
-
-    def render(self, messages: Sequence[Message], for_reply: bool) -> str:
-        safe = [{"role": message["role"], "content": self._escaped(message["content"])} for message in messages]
-        try:
-            return str(self._template.render(messages=safe, add_generation_prompt=for_reply, **self._names))
-        except UserError:
-            raise
-        except Exception as error:  # a template can raise anything
-            raise UserError(f"The model's chat template failed: {error}") from error
+    def _flagged_reader(self) -> tuple[Any, dict[int, int]]:
+        """A tokenizer that takes a spelling for a marker only after _BREAK, and the true id for each of its own."""
+        backend: Any = tokenizers.Tokenizer.from_str(self.tokenizer.to_json())
+        true_ids = {}
+        backend.encode_special_tokens = True
+        for number, token in backend.get_added_tokens_decoder().items():
+            if token.special:
+                habits = {name: getattr(token, name) for name in ("lstrip", "rstrip", "normalized")}
+                backend.add_tokens([tokenizers.AddedToken(_BREAK + token.content, **habits)])
+                true_ids[backend.token_to_id(_BREAK + token.content)] = number
+        return backend, true_ids
 
     def encode(self, rendered: str) -> list[int]:
         if _BREAK not in rendered:
             return self.tokenizer.encode(rendered, markers=True)
-        parts = self._marker.split(rendered)  # text and markers in turn
-        return [
-            token
-            for index, part in enumerate(parts)
-            for token in self.tokenizer.encode(part.replace(_BREAK, ""), markers=index % 2 == 1)
-        ]
+        # The text is tokenized whole: in pieces, SentencePiece would put a space before each.
+        texts = map(unescaped, self._marker.split(rendered))
+        markers = [_BREAK + marker for marker in self._marker.findall(rendered)]
+        flagged = "".join(text + marker for text, marker in zip(texts, [*markers, ""], strict=True))
+        backend, true_ids = self._flagged_reader
+        ids = backend.encode(self.tokenizer.checked(flagged), add_special_tokens=False).ids
+        return [true_ids.get(token, token) for token in ids]
 
-    def prompt(self, messages: Sequence[Message], room: int) -> list[int]:
+    def prompt(self, messages: Sequence[Message], room: int, variables: Variables | None = None) -> ChatPrompt:
         """The ids that ask for a reply, without as many of the oldest turns as it takes to fit `room`."""
+        count = len(messages)
+        if self._single_question and count > 1:
+            with_system = self._single_question == _SYSTEM_AND_LAST_QUESTION and messages[0]["role"] == "system"
+            messages = [messages[0], messages[-1]] if with_system else messages[-1:]
         system = list(messages[: messages[0]["role"] == "system"])
         offsets = [0, *accumulate(len(message["content"]) for message in messages)]
         if offsets[-1] < 16 * room:
-            tokens = self.encode(self.render(messages, True))
+            tokens = self.encode(self.render(messages, True, variables))
             if len(tokens) <= room:
-                return tokens
+                return ChatPrompt(tokens, count - len(messages))
         # What is far too old to fit is not even tokenized. It goes in large steps, for the same reason as below.
         step = CHARACTERS_PER_TOKEN * room
         first = bisect_right(offsets, (offsets[-1] // step - 2) * step) - 1
@@ -156,20 +219,32 @@ class ChatFormat:
         firsts = {before[index] * 3 // room: index for index in reversed(users)}
         starts = sorted({index for index in firsts.values() if before[-1] - before[index] < 2 * room} | {users[-1]})
         for start in starts:
-            tokens = self.encode(self.render([*system, *messages[start:]], True))
+            tokens = self.encode(self.render([*system, *messages[start:]], True, variables))
             if len(tokens) <= room:
                 break
-        return tokens
+        return ChatPrompt(tokens, count - len(system) - len(messages[start:]))
 
     def lessons(self, conversations: Iterable[Sequence[Message]]) -> Iterator[list[Lesson]]:
         """For each conversation one lesson, unless the template writes earlier turns differently once others follow."""
         waiting = map(self._exchanges, conversations)
         while some := list(islice(waiting, 1000)):
             texts = [text for conversation in some for lesson in conversation for text in lesson]
-            plain = self.tokenizer.encode_all(["" if _BREAK in text else text for text in texts], markers=True)
-            encoded = (self.encode(text) if _BREAK in text else ids for text, ids in zip(texts, plain, strict=True))
+            encoded = self._encode_all(texts)
+            if not self.tokenizer.byte_level:
+                # SentencePiece puts a space before a text, which a part that follows another does not have.
+                befores = [text for conversation in some for lesson in conversation for text in ("", *lesson[:-1])]
+                joined = self._encode_all([before + text for before, text in zip(befores, texts, strict=True)])
+                encoded = [
+                    both[len(first) :] if both[: len(first)] == first else alone
+                    for first, both, alone in zip(self._encode_all(befores), joined, encoded, strict=True)
+                ]
+            parts = iter(encoded)
             for conversation in some:
-                yield [_lesson(islice(encoded, len(lesson))) for lesson in conversation]
+                yield [_lesson(islice(parts, len(lesson))) for lesson in conversation]
+
+    def _encode_all(self, texts: Sequence[str]) -> list[list[int]]:
+        plain = self.tokenizer.encode_all(["" if _BREAK in text else text for text in texts], markers=True)
+        return [self.encode(text) if _BREAK in text else ids for text, ids in zip(texts, plain, strict=True)]
 
     def _exchanges(self, messages: Sequence[Message]) -> list[list[str]]:
         """For each lesson, the text that is only read and the text that is learnt, in turn."""
@@ -185,7 +260,7 @@ class ChatFormat:
             end = next(
                 (found for found in self._marker.finditer(answer) if self.tokenizer.special[found[0]] in ends), None
             )
-            answer = answer[: end.end()] if end else answer + self._names["eos_token"]
+            answer = answer[: end.end()] if end else answer + self.tokenizer.decode(ends[:1], markers=True)
             if not lessons or not asking.startswith(written):
                 lessons.append([])
                 written = ""

@@ -8,22 +8,24 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
+import xxhash
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from lmkiln import storage
-from lmkiln.errors import UserError, reading, validated
-from lmkiln.sampling import Sampling
+from lmkiln.errors import UserError, reading, unknown, validated
+from lmkiln.sampling import Sampling, Stopping
 from lmkiln.spec import Spec
 from lmkiln.tokenizer import Markers, Tokenizer
 from lmkiln.weights import Weights, open_safetensors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "lmkiln.json"
 WEIGHTS = "model.safetensors"
 TOKENIZER = "tokenizer.json"
 METRICS = "metrics.jsonl"
+_DOCUMENT_PROMPTS = ("document", "passage", "corpus")  # as sentence-transformers looks for them
 
 
 class Pooling(BaseModel):
@@ -33,7 +35,41 @@ class Pooling(BaseModel):
 
     mode: Literal["mean", "first", "last", "max"] = "mean"
     normalize: bool = False
-    max_tokens: int | None = Field(default=None, ge=1)  # the context, if None
+    max_tokens: int | None = Field(default=None, ge=1)  # in one window of a text; the context, if None
+    dimensions: int | None = Field(default=None, ge=1)  # how many of a vector's first values are kept
+    prompts: dict[str, str] = {}  # by name, such as "query": what is put before a text
+    default_prompt_name: str | None = None
+    include_prompt: bool = True  # whether the prompt's own states are pooled
+
+    def prompt(self, name: str | None) -> str:
+        """Every model has the prompts "query" and "document", if only as its default one, or none."""
+        for found in filter(self.prompts.get, _DOCUMENT_PROMPTS if name == "document" else [name or ""]):
+            return self.prompts[found]
+        if name is not None and name not in (known := dict.fromkeys([*self.prompts, "query", "document"])):
+            raise unknown("prompt name", name, known)
+        return "" if name in self.prompts else self.prompts.get(self.default_prompt_name or "", "")
+
+
+class Stage(BaseModel):
+    """A finished training run that went into a model."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    task: str
+    lora: int | None = None
+    steps: int
+    tokens: int
+    seconds: float
+
+
+class Provenance(BaseModel):
+    """Where a model comes from. It names no path or data file, since models are shared."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    base: str | None = None  # the pretrained model at the root: a hub id, or else only a name
+    license: str | None = None  # the base's
+    stages: tuple[Stage, ...] = ()  # the oldest first, without the run in the manifest's `training`
 
 
 class Result(BaseModel):
@@ -59,6 +95,7 @@ class Metric(BaseModel):
     loss: float | None = None
     tokens_per_second: int | None = None
     val_loss: float | None = None
+    val_accuracy: float | None = None  # the share of held-out texts whose nearest stored one is of their class
 
 
 def curve(metrics: Iterable[Metric], name: str) -> list[tuple[int, float]]:
@@ -74,7 +111,10 @@ class Manifest(BaseModel):
     model: Spec
     markers: Markers = Markers()
     sampling: Sampling = Sampling()
+    stopping: Stopping = Stopping()
     pooling: Pooling = Pooling()
+    encoder_logits: bool = False  # whether a model that is not causal has a trained head
+    provenance: Provenance = Provenance()
     training: dict[str, Any] | None = None  # the resolved settings of the run that made it
 
     @model_validator(mode="after")
@@ -88,6 +128,15 @@ class Manifest(BaseModel):
         """How the run that made it ended, if it has."""
         fields = (self.training or {}).get("result")
         return None if fields is None else validated(Result, fields, "training.result")
+
+    @property
+    def history(self) -> Provenance:
+        """The provenance, with the run that made this model as its last stage."""
+        if self.training is None or (result := self.result) is None:
+            return self.provenance
+        run = {name: self.training.get(name) for name in ("task", "lora")}
+        stage = validated(Stage, run | result.model_dump(include={"steps", "tokens", "seconds"}), "training")
+        return self.provenance.model_copy(update={"stages": (*self.provenance.stages, stage)})
 
     def with_training(self, record: BaseModel) -> "Manifest":
         return self.model_copy(update={"training": record.model_dump(mode="json")})
@@ -104,10 +153,21 @@ class Checkpoint:
     def spec(self) -> Spec:
         return self.manifest.model
 
+    def fingerprint(self) -> str:
+        """Of the weights and the vocabulary, wherever they lie. Saved runs hold it, so it is part of their format."""
+        state = xxhash.xxh3_128(json.dumps(sorted(self.tokenizer.backend.get_vocab().items())).encode())
+        for name in sorted(self.weights):
+            state.update(np.ascontiguousarray(self.weights[name]).data)
+        return state.hexdigest()
+
 
 def read_json(path: Path) -> dict[str, Any]:
     with reading(path, "a JSON object"):
         return {**json.loads(path.read_bytes())}
+
+
+def optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
 
 
 def check_version(found: object, newest: int, path: Path) -> None:
@@ -117,9 +177,19 @@ def check_version(found: object, newest: int, path: Path) -> None:
         raise UserError(f"{path} has format version {found}, and this lmkiln reads up to {newest}. Upgrade lmkiln.")
 
 
+def _migrate_from_1(fields: dict[str, Any]) -> None:
+    """Version 1 listed the data files' names, and knew a base model only by the name that was asked for."""
+    if training := fields.get("training"):
+        training.pop("files", None)
+        fields["provenance"] = {"base": training["asked"].get("base")}
+
+
 def read_manifest(folder: Path) -> Manifest:
     fields = read_json(folder / MANIFEST)
-    check_version(fields.pop("format_version", None), FORMAT_VERSION, folder / MANIFEST)
+    check_version(version := fields.pop("format_version", None), FORMAT_VERSION, folder / MANIFEST)
+    if version == 1:
+        with reading(folder / MANIFEST, "a model's description"):
+            _migrate_from_1(fields)
     return validated(Manifest, fields, str(folder / MANIFEST))
 
 

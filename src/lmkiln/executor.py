@@ -10,6 +10,7 @@ from lmkiln.spec import Spec
 
 PRECISIONS = ("int8", "int4", "bf16", "f32")
 MAX_LOGIT_ROWS = 128  # in one run
+CACHE_BLOCK = 64  # tokens; a cache of a multiple of this allocates no more than its capacity
 
 
 class SequenceCache(Protocol):
@@ -40,6 +41,9 @@ class Executor(Protocol):
     extra_token_cost: float
 
     def new_cache(self, capacity: int) -> SequenceCache: ...
+
+    def release_memory(self) -> None:
+        """Give back what caches that are gone have left allocated."""
 
     def embeddings(self, tokens: Sequence[int]) -> np.ndarray: ...
 

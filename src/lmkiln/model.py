@@ -3,27 +3,28 @@
 import logging
 import operator
 import secrets
-import threading
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
 from functools import cached_property
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, overload
 
 import numpy as np
 
-from lmkiln.chat import ChatFormat, checked_messages
+from lmkiln.chat import ChatFormat, ChatPrompt, checked_messages, checked_variables
 from lmkiln.checkpoint import Checkpoint
 from lmkiln.engine import embedding, reading
 from lmkiln.engine.request import Generation, Request
 from lmkiln.engine.sampler import Sampler, Workspace
 from lmkiln.engine.scheduler import Scheduler
 from lmkiln.engine.stopping import StopFilter
-from lmkiln.engine.stream import Stream
+from lmkiln.engine.stream import Stream, complete
 from lmkiln.errors import UserError, unknown
 from lmkiln.executor import Chunk, check_chunk
+from lmkiln.processes import ForkSafeLock
 from lmkiln.progress import progress_bar
 from lmkiln.runtime import Runtime
+from lmkiln.sampling import MOST_TOKENS
 from lmkiln.tokenizer import TextStream
 
 if TYPE_CHECKING:
@@ -36,8 +37,9 @@ Prompt = str | Sequence[int] | np.ndarray
 Messages = str | Sequence[Mapping[str, Any]]
 
 DEFAULT_MAX_TOKENS = 256
-MOST_TOKENS = 1 << 24
 MOST_LOGPROBS = 20
+LARGEST_BIAS = 100  # as in OpenAI's API
+_EMBEDDED_TOGETHER = (4096, 1 << 22)  # texts, and characters: as Python lists, their ids take much more room
 
 
 class GenerationOptions(TypedDict, total=False):
@@ -49,6 +51,9 @@ class GenerationOptions(TypedDict, total=False):
     top_p: float | None
     min_p: float | None
     repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None  # added to these tokens' logits
     stop: str | Sequence[str] | None
     seed: int | None
     ignore_eos: bool
@@ -65,7 +70,7 @@ class Model:
         self.checkpoint, self.runtime = checkpoint, runtime
         self.name, self.spec, self.tokenizer = checkpoint.name, checkpoint.spec, checkpoint.tokenizer
         self._workspace = Workspace(self.spec.output_vocab_size)
-        self._shortcuts, self._starting = (prefix_cache, prompt_lookup), threading.Lock()
+        self._shortcuts, self._starting = (prefix_cache, prompt_lookup), ForkSafeLock()
         self._scheduler: Scheduler | None = None
 
     def __repr__(self) -> str:
@@ -92,12 +97,7 @@ class Model:
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         several = isinstance(prompt, list | tuple) and not (prompt and _is_whole(prompt[0]))
         requests = [self.request(each, **options) for each in (prompt if several else [prompt])]
-        streams = [Stream(self.scheduler, request) for request in requests]
-        try:
-            results = [stream.result() for stream in streams]
-        finally:
-            for stream in streams:
-                stream.close()
+        results = complete(self.scheduler, requests)
         return results if several else results[0]
 
     def stream(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Stream:
@@ -106,61 +106,83 @@ class Model:
 
     @overload
     def chat(
-        self, messages: Messages, stream: Literal[False] = False, **options: Unpack[GenerationOptions]
+        self,
+        messages: Messages,
+        stream: Literal[False] = False,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[GenerationOptions],
     ) -> Generation: ...
 
     @overload
-    def chat(self, messages: Messages, stream: Literal[True], **options: Unpack[GenerationOptions]) -> Stream: ...
+    def chat(
+        self,
+        messages: Messages,
+        stream: Literal[True],
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[GenerationOptions],
+    ) -> Stream: ...
 
     def chat(
-        self, messages: Messages, stream: bool = False, **options: Unpack[GenerationOptions]
+        self,
+        messages: Messages,
+        stream: bool = False,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[GenerationOptions],
     ) -> Generation | Stream:
         """The reply to a list of {"role", "content"} messages, or to one question.
 
-        A history that was read before is not read again, and its oldest turns go when the context is full.
+        A history that was read before is not read again. Its oldest turns go when the context is full, and the reply
+        counts them in `messages_dropped`. `chat_template_kwargs` are variables for the model's template.
         """
-        with ExitStack() as unless_streamed:
-            reply = Stream(
-                self.scheduler, self.request(self.chat_prompt(messages, options.get("max_tokens")), **options)
-            )
-            return reply if stream else unless_streamed.enter_context(reply).result()
+        request = self.request(self.chat_prompt(messages, options.get("max_tokens"), chat_template_kwargs), **options)
+        return Stream(self.scheduler, request) if stream else complete(self.scheduler, [request])[0]
 
     @cached_property
     def chat_format(self) -> ChatFormat:
         if not self.tokenizer.markers.chat_template:
             raise UserError(
-                f"{self.name} has no chat template: it continues text. Use `generate`, or teach it to answer "
+                f"{self.short_name} has no chat template: it continues text. Use `generate`, or teach it to answer "
                 "with `lmkiln train SHEET --from MODEL`."
             )
         return ChatFormat(self.tokenizer)
 
-    def chat_prompt(self, messages: Messages, max_tokens: int | None = None) -> list[int]:
+    def chat_prompt(
+        self, messages: Messages, max_tokens: int | None = None, variables: Mapping[str, Any] | None = None
+    ) -> ChatPrompt:
         """The ids that ask for a reply, leaving some of the context for it."""
         reserved = min(_within(max_tokens, "max_tokens", MOST_TOKENS) or DEFAULT_MAX_TOKENS, self.spec.context // 3)
-        return self.chat_format.prompt(checked_messages(messages), self.spec.context - reserved)
+        room = self.spec.context - reserved
+        return self.chat_format.prompt(checked_messages(messages), room, checked_variables(variables))
 
-    def request(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Request:
+    def request(self, prompt: Prompt | ChatPrompt, **options: Unpack[GenerationOptions]) -> Request:
         """A checked request, not yet handed to the scheduler."""
         if not self.spec.causal:
-            raise UserError(f"{self.name} is an encoder: it can embed text, but not write any.")
+            raise UserError(f"{self.short_name} is an encoder: it can embed text, but not write any.")
         for name in options.keys() - GenerationOptions.__annotations__.keys():
             raise unknown("option", name, GenerationOptions.__annotations__)
-        defaults = self.checkpoint.manifest.sampling
+        defaults, stopping = self.checkpoint.manifest.sampling, self.checkpoint.manifest.stopping
         sampling = defaults.replace(**{name: options.get(name) for name in type(defaults).model_fields})
         max_tokens = _within(options.get("max_tokens"), "max_tokens", MOST_TOKENS)
-        seed = options.get("seed")
+        seed, stop = options.get("seed"), options.get("stop")
         if seed is not None and not _is_whole(seed):
             raise UserError(f"seed must be a whole number, not {seed!r}.")
+        seed = secrets.randbits(63) if seed is None else int(seed)
+        prompt, messages_dropped = prompt if isinstance(prompt, ChatPrompt) else (prompt, 0)
         tokens = self.prompt_tokens(prompt, options.get("markers", False))
         request = Request(
             tokens,
             self.spec.context,
-            DEFAULT_MAX_TOKENS if max_tokens is None else max_tokens,
+            (stopping.max_tokens or DEFAULT_MAX_TOKENS) if max_tokens is None else max_tokens,
             () if options.get("ignore_eos") else self.tokenizer.markers.ends,
-            Sampler(self._workspace, sampling, secrets.randbits(63) if seed is None else int(seed), tokens),
+            Sampler(self._workspace, sampling, seed, tokens, self._checked_bias(options.get("logit_bias"))),
             TextStream(self.tokenizer, tokens),
-            StopFilter(options.get("stop")),
+            StopFilter(stopping.stop if stop is None else stop, self.tokenizer.special),
             _within(options.get("logprobs"), "logprobs", MOST_LOGPROBS),
+            keep_first=tokens[0] == self.tokenizer.bos,
+            messages_dropped=messages_dropped,
         )
         if request.prompt_tokens_cut:
             log.warning(
@@ -169,9 +191,20 @@ class Model:
             )
         return request
 
+    def _checked_bias(self, biases: object) -> Mapping[int, float]:
+        if biases is None:
+            return {}
+        if not isinstance(biases, Mapping) or not all(
+            _is_whole(token) and isinstance(bias, Real) and abs(float(bias)) <= LARGEST_BIAS
+            for token, bias in biases.items()
+        ):
+            raise UserError(f"logit_bias must map token ids to numbers from -{LARGEST_BIAS} to {LARGEST_BIAS}.")
+        self._checked(biases)
+        return biases
+
     def prompt_tokens(self, prompt: Prompt, markers: bool = False) -> list[int]:
         """Checked ids. An empty prompt stands for the start of a document."""
-        tokens = self.tokenizer.encode(prompt, framed=True, markers=markers) if isinstance(prompt, str) else prompt
+        tokens = self.tokenizer.encode_prompt(prompt, markers) if isinstance(prompt, str) else prompt
         return self._checked(tokens) or [self.tokenizer.start]
 
     def _checked(self, tokens: Iterable[Any]) -> list[int]:
@@ -189,58 +222,83 @@ class Model:
         ids = self.prompt_tokens(tokens) if isinstance(tokens, str) else self._checked(tokens)
         check_chunk(self.spec, Chunk(ids, None))
         if not self.spec.causal:
-            raise UserError(f"{self.name} is an encoder, and has no logits. Use `embed`.")
+            if not self.checkpoint.manifest.encoder_logits:
+                raise UserError(f"{self.name} is an encoder, and has no logits. Use `embed`.")
+            (states,) = reading.read(self.scheduler, ids, hidden=True)
+            return np.asarray(states @ self.checkpoint.weights[self.spec.head_name].T)
         logits, row = np.empty((len(ids), self.spec.output_vocab_size), np.float32), 0
         for rows in reading.read(self.scheduler, ids):
             logits[row : row + len(rows)] = rows
             row += len(rows)
         return logits
 
-    def embed(self, texts: str | Iterable[Prompt], normalize: bool | None = None) -> np.ndarray:
+    def embed(
+        self,
+        texts: str | Iterable[Prompt],
+        normalize: bool | None = None,
+        *,
+        prompt_name: str | None = None,
+        truncate: bool = False,
+    ) -> np.ndarray:
         """(texts, width) float32, or (width,) for one string: the mean of each text's final states.
 
-        A sentence encoder follows its own settings for pooling, length and `normalize`.
+        A sentence encoder follows its own settings for pooling, prompts and `normalize`.
+        prompt_name: one of the model's prompts, such as "query" or "document", in place of its default one.
+        truncate: read only the start of a text that is too long. Otherwise its windows are pooled.
         """
-        pooling, given = self.checkpoint.manifest.pooling, [texts] if isinstance(texts, str) else list(texts)
-        vectors, row, cut = np.empty((len(given), self.spec.width), np.float32), 0, 0
-        with progress_bar("Embedding") as show:
-            while row < len(given):
-                ids, shortened = self.embedding_tokens(given[row : row + 4096])
-                cut += shortened
-                for pooled in embedding.embed(self.scheduler, ids, pooling.mode):
-                    if pooling.normalize if normalize is None else normalize:
-                        pooled /= np.linalg.norm(pooled, axis=1, keepdims=True).clip(min=1e-12)
-                    vectors[row : row + len(pooled)] = pooled
-                    row += len(pooled)
-                    show(row / len(given), f"{row:,} texts")
-        if cut:
-            log.warning(f"{cut:,} of {len(given):,} texts were cut to this model's limit on tokens.")
+        given = [texts] if isinstance(texts, str) else list(texts)
+        vectors = self.embed_and_count(given, normalize, prompt_name, truncate).vectors
         return vectors[0] if isinstance(texts, str) else vectors
 
-    def embedding_tokens(self, texts: Sequence[Prompt]) -> tuple[list[list[int]], int]:
-        """The ids that `embed` reads, and how many of the texts were cut for that."""
-        limit = min(self.checkpoint.manifest.pooling.max_tokens or self.spec.context, self.spec.context)
-        encoded, cut = self.tokenizer.encode_cut([text for text in texts if isinstance(text, str)], limit)
-        strings = iter(encoded)
-        ids = [next(strings) if isinstance(text, str) else self.prompt_tokens(text) for text in texts]
-        return [each[:limit] for each in ids], cut + sum(len(each) > limit for each in ids)
+    @property
+    def dimensions(self) -> int:
+        """Of the vectors that `embed` gives."""
+        return min(self.spec.width, self.checkpoint.manifest.pooling.dimensions or self.spec.width)
+
+    def embed_and_count(
+        self, texts: Sequence[Prompt], normalize: bool | None, prompt_name: str | None, truncate: bool = False
+    ) -> embedding.Embedded:
+        pooling = self.checkpoint.manifest.pooling
+        splitter = embedding.Splitter(self.tokenizer, pooling, self.spec.context, prompt_name)
+        vectors, row, tokens = np.empty((len(texts), self.dimensions), np.float32), 0, 0
+        sizes = [(1, len(text) if isinstance(text, str) else 0) for text in texts]
+        with progress_bar("Embedding") as show:
+            for start, end in reading.runs_that_fit(sizes, _EMBEDDED_TOGETHER):
+                some = texts[start:end]
+                strings = iter(splitter.encode([text for text in some if isinstance(text, str)]))
+                ids = [next(strings) if isinstance(text, str) else self.prompt_tokens(text) for text in some]
+                windows = [splitter.split(splitter.cut(each, splitter.limit) if truncate else each) for each in ids]
+                tokens += sum(len(window) for each in windows for window in each)
+                for pooled in embedding.embed(self.scheduler, windows, pooling.mode, splitter.unpooled):
+                    # sentence-transformers shortens a vector after its own normalising, and before the caller's.
+                    if pooling.normalize and normalize is None:
+                        pooled = _unit(pooled)
+                    pooled = pooled[:, : self.dimensions]
+                    vectors[row : row + len(pooled)] = _unit(pooled) if normalize else pooled
+                    row += len(pooled)
+                    show(row / len(texts), f"{row:,} texts")
+        return embedding.Embedded(vectors, tokens)
 
     def attention(self, text: Prompt) -> np.ndarray:
         """(layers, heads, query, key) float32 attention weights."""
         from lmkiln.inspection import capture
+        from lmkiln.nn.devices import cpu_threads
 
         tokens = self.prompt_tokens(text)
         capture.check_length(self.spec, len(tokens))
-        return capture.attention_maps(capture.trace(self.module, tokens), self.spec, len(tokens))
+        with cpu_threads(self.runtime.threads):
+            return capture.attention_maps(capture.trace(self.module, tokens), self.spec, len(tokens))
 
     def inspect(self, text: Prompt) -> "Inspection":
         """Attention, surprise, predictions by layer and weights over depth. It shows in a notebook, and has `save`."""
         from lmkiln.inspection import capture
         from lmkiln.inspection.views import Inspection
+        from lmkiln.nn.devices import cpu_threads
 
         tokens = self.prompt_tokens(text)
         capture.check_length(self.spec, len(tokens))
-        seen = vars(capture.capture(self.module, tokens))
+        with cpu_threads(self.runtime.threads):
+            seen = vars(capture.capture(self.module, tokens))
         return Inspection(
             **seen,
             tokens=self.tokenizer.readable(tokens),
@@ -269,6 +327,10 @@ class Model:
         from lmkiln.evaluation import evaluate
 
         return evaluate(self.scheduler, self.checkpoint, self.embed, data, column, encoding, **columns)
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    return np.asarray(vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12))
 
 
 def _is_whole(value: object) -> bool:

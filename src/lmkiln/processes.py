@@ -1,10 +1,50 @@
-"""Child processes that run a module of this package."""
+"""Child processes: those that run a module of this package, and those that a user's program forks."""
 
 import os
 import subprocess
 import sys
+import threading
+import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
+
+
+class ForkAware(Protocol):
+    def after_fork(self) -> None:
+        """Called in a forked child, where only the thread that forked is left."""
+
+
+_fork_aware: weakref.WeakSet[ForkAware] = weakref.WeakSet()
+
+
+def watch_forks(watcher: ForkAware) -> None:
+    _fork_aware.add(watcher)
+
+
+def _tell_of_fork() -> None:
+    for watcher in list(_fork_aware):
+        watcher.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_tell_of_fork)
+
+
+class ForkSafeLock:
+    """A lock that is free in a forked child. A plain one stays held there, by a thread that no longer exists."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        watch_forks(self)
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
 
 
 def python_module(

@@ -80,4 +80,4 @@ class Runtime:
             return CpuExecutor(checkpoint.spec, checkpoint.weights, self.precision, self.threads)
         from lmkiln.nn.executor import TorchExecutor
 
-        return TorchExecutor(self.module(checkpoint), self.precision)
+        return TorchExecutor(self.module(checkpoint), self.precision, self.threads)

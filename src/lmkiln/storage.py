@@ -118,16 +118,20 @@ def checksum(path: Path, leave_out_last: int = 0) -> bytes:
     return state.digest()
 
 
-def cache_folder(kind: str) -> Path:
-    """A writable folder for one kind of cached file; a temporary one if the usual one is read-only."""
+def cache_path(kind: str, name: str) -> Path:
+    """Where a cached file is, or is to be written.
+
+    A read-only cache, as in a container's image, serves the files that it has. Others go to a temporary folder.
+    """
     folder = Path(os.environ.get("LMKILN_CACHE") or platformdirs.user_cache_dir("lmkiln")) / kind
     try:
         # Private, because it holds users' text and machine code that we run.
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError:
-        return _temporary_folder(kind)
-    return folder
+        if (_temporary_folder(kind) / name).exists() or not is_cached(folder / name):
+            return _temporary_folder(kind) / name
+    return folder / name
 
 
 @cache
@@ -156,9 +160,10 @@ def is_cached(path: Path) -> bool:
         with path.open("rb") as file:
             file.seek(-_CHECKSUM_BYTES, os.SEEK_END)
             intact = file.read() == checksum(path, leave_out_last=_CHECKSUM_BYTES)
-        os.utime(path)
     except OSError:
         return False
+    with suppress(OSError):  # the time only orders evictions, which a read-only cache has none of
+        os.utime(path)
     return intact
 
 

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any, Self
 
@@ -42,6 +43,8 @@ class Markers(BaseModel):
     start: NonNegativeInt | None = None  # stands before a text, where a first token is needed
     ends: tuple[NonNegativeInt, ...] = ()  # any of them ends a reply; the first one ends a document
     chat_template: str | None = None
+    # Spellings by transformers' names for them, such as eos_token. If None, those of `start` and the first end.
+    named: dict[str, str] | None = None
 
 
 class Tokenizer:
@@ -136,8 +139,25 @@ class Tokenizer:
 
     def named_markers(self) -> dict[str, str]:
         """Their spellings, under the names that chat templates and transformers use."""
+        if self.markers.named is not None:
+            return self.markers.named
         tokens = {"bos_token": self.markers.start, "eos_token": next(iter(self.markers.ends), None)}
         return {name: self.backend.id_to_token(token) for name, token in tokens.items() if token is not None}
+
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the tokenizer puts before a text, and those that it puts after."""
+        encoding = self.backend.encode("a")
+        added = encoding.special_tokens_mask
+        before = added.index(0) if 0 in added else min(1, len(added))
+        return encoding.ids[:before], list(compress(encoding.ids[before:], added[before:]))
+
+    @cached_property
+    def bos(self) -> int | None:
+        """The token that opens every text that the model was trained on, if it has one for that alone."""
+        if opening := self.frame[0]:
+            return opening[0]
+        return None if self.markers.start in self.markers.ends else self.markers.start
 
     @cached_property
     def special(self) -> dict[str, int]:
@@ -157,25 +177,21 @@ class Tokenizer:
         """`framed` adds the markers that the tokenizer puts around a text; `markers` reads those spelt in it."""
         if isinstance(text, str) and len(text) > LONGEST_PROMPT:
             raise UserError(f"The text has over {LONGEST_PROMPT:,} characters, which is the limit.")
-        if len(self._checked(text)) > 10_000:
+        if len(self.checked(text)) > 10_000:
             return self.encode_all([text], framed=framed, markers=markers)[0]  # keeps no offsets, but wakes threads
         return list((self._marker_reader if markers else self.backend).encode(text, add_special_tokens=framed).ids)
 
     def encode_all(self, texts: Sequence[str], *, framed: bool = False, markers: bool = False) -> list[list[int]]:
         backend = self._marker_reader if markers else self.backend
-        encodings = backend.encode_batch_fast(list(map(self._checked, texts)), add_special_tokens=framed)
+        encodings = backend.encode_batch_fast(list(map(self.checked, texts)), add_special_tokens=framed)
         return [encoding.ids for encoding in encodings]
 
-    def encode_cut(self, texts: Sequence[str], limit: int) -> tuple[list[list[int]], int]:
-        """From 1 to `limit` ids for each text, any closing marker kept, and the number of texts that were cut."""
-        encoded = self.encode_all(
-            [text[: 200 * limit] if isinstance(text, str) else text for text in texts], framed=True
-        )
-        closing = int(len(self.encode("", framed=True)) > 1)
-        cut = [ids if len(ids) <= limit else ids[: limit - closing] + ids[len(ids) - closing :] for ids in encoded]
-        return [ids or [self.start] for ids in cut], sum(len(ids) > limit for ids in encoded)
+    def encode_prompt(self, text: str, markers: bool = False) -> list[int]:
+        """Framed, but with no second BOS if the text spells its own."""
+        tokens, opening = self.encode(text, framed=True, markers=markers), self.frame[0]
+        return tokens[len(opening) :] if opening and tokens[: 2 * len(opening)] == 2 * opening else tokens
 
-    def _checked(self, text: str) -> str:
+    def checked(self, text: str) -> str:
         if self.backend.decoder is None and not self.backend.get_vocab_size():
             raise UserError("This model came without a tokenizer. Add its tokenizer.json, or give token ids.")
         if not isinstance(text, str):
@@ -219,6 +235,8 @@ class TextStream:
     def add(self, token: int) -> str:
         try:
             return self._stream.step(self._backend, token) or ""
-        except Exception:  # it has no narrower type, for bytes that change how earlier ones decode
+        except Exception as error:  # it has no narrower type, for bytes that change how earlier ones decode
+            if type(error) is not Exception:  # from a signal handler
+                raise
             self._stream = decoders.DecodeStream(skip_special_tokens=True)
             return self._stream.step(self._backend, token) or ""

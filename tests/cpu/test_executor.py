@@ -1,16 +1,22 @@
 """The CPU executor against the PyTorch model."""
 
+import tempfile
+
 import numpy as np
 import pytest
 import torch
 from helpers import random_model, random_tokens, random_weights, specs, tiny_spec
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.linalg import hadamard
 
 from lmkiln.cpu.executor import CpuExecutor
+from lmkiln.cpu.instructions import GROUP, LEVELS, PANEL
+from lmkiln.cpu.packing import Packing
 from lmkiln.errors import UserError
 from lmkiln.executor import PRECISIONS, Chunk
 from lmkiln.jit.target import available_targets
+from lmkiln.nn import Transformer
 from lmkiln.presets import PRESETS
 from lmkiln.weights import Weights
 
@@ -19,10 +25,29 @@ def executor_for(spec, precision="f32", threads=2):
     return CpuExecutor(spec, Weights.of(random_weights(spec)), precision, threads)
 
 
+def int4_weights(spec):
+    """What the packed file's 4-bit matrices stand for, read by the layout that `instructions` describes."""
+    weights, packing = random_weights(spec), Packing(spec, "int4")
+    with tempfile.TemporaryFile() as file:
+        packing.write(file, weights)
+        packed = packing.map(file)
+    for name, entry in packing.entries.items():
+        if entry.bits == 4:
+            groups = packed[name].reshape(len(packed[name]), -1, 2 * PANEL + PANEL * GROUP // 2)
+            scales = (groups[..., : 2 * PANEL].copy().view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+            runs = groups[..., 2 * PANEL :].reshape(*groups.shape[:2], GROUP // 4, PANEL // 2, 4)
+            levels = np.array(LEVELS)[np.concatenate([runs & 15, runs >> 4], axis=3)] * scales[:, :, None, :, None]
+            rotated = levels.transpose(0, 3, 1, 2, 4).reshape(len(entry.rows), -1, GROUP)
+            padded = (rotated @ hadamard(GROUP)).reshape(len(entry.rows), -1)
+            rows, columns = entry.rows >= 0, entry.columns >= 0
+            weights[name][np.ix_(entry.rows[rows], entry.columns[columns])] = padded[np.ix_(rows, columns)]
+    return weights
+
+
 @torch.no_grad()
-def true_logits(spec, tokens):
-    """Or final states, for an encoder."""
-    model = random_model(spec)
+def true_logits(spec, tokens, precision="f32"):
+    """Or final states, for an encoder. For int4, of a model with the weights as they were rounded."""
+    model = Transformer.from_weights(spec, int4_weights(spec) if precision == "int4" else random_weights(spec)).eval()
     return (model if spec.causal else model.hidden)(torch.tensor([tokens]))[0].numpy()
 
 
@@ -48,12 +73,44 @@ def test_float32_gives_the_torch_logits_for_any_architecture(spec, length, sizes
     np.testing.assert_allclose(actual, true_logits(spec, tokens), atol=1e-4, rtol=1e-4)
 
 
-@given(specs(widths=st.integers(24, 150)), st.sampled_from([("int8", 0.07), ("bf16", 0.04), ("int4", 0.5)]))
+@given(specs(widths=st.integers(24, 150)), st.sampled_from([("int8", 0.07), ("bf16", 0.04), ("int4", 0.07)]))
 @settings(max_examples=80)
 def test_lower_precisions_stay_near_for_any_architecture(spec, case):
     (precision, tolerance), tokens = case, random_tokens(spec, 67).tolist()
     actual = executor_for(spec, precision).run([Chunk(tokens, None, len(tokens))], hidden=not spec.causal)
-    assert relative_error(actual, true_logits(spec, tokens)) < tolerance
+    assert relative_error(actual, true_logits(spec, tokens, precision)) < tolerance
+
+
+def test_rounding_to_four_bits_loses_no_more_than_the_best_fixed_levels_would():
+    """For a bell curve, the best 16 levels leave an error of 9.7% (Max, 1960)."""
+    spec = tiny_spec(width=128)
+    exact, rounded = random_weights(spec), int4_weights(spec)
+    errors = [
+        relative_error(rounded[name], exact[name]) for name in exact if name.endswith(("up.weight", "out.weight"))
+    ]
+    assert len(errors) == 6 and all(0.05 < error < 0.097 for error in errors)
+
+
+@pytest.mark.parametrize("gap", [11.2, 12.0])
+def test_thousands_of_small_attention_weights_count_beside_a_dominant_one(gap):
+    """Token 0 scores `gap` above the 8,191 others. Each of those has under 1/64,000 of its weight, but 10% in all."""
+    spec = tiny_spec("gpt2", layers=1, heads=1, context=8192, norm="rms", vocab_size=2, tied=False)
+    weights = {name: np.zeros(shape, np.float32) for name, shape in spec.tensors().items()}
+    weights["embed.weight"][:] = 1e-2 * hadamard(64)[:2]
+    weights["layers.0.attention_norm.weight"][:] = weights["norm.weight"][:] = (1 + spec.norm_eps / 1e-4) ** 0.5
+    weights["layers.0.attention.qkv.bias"][0] = gap
+    weights["layers.0.attention.qkv.weight"][64] = 1 / 8
+    weights["layers.0.attention.qkv.weight"][128:] = weights["layers.0.attention.out.weight"][:] = np.eye(64)
+    tokens, shares = [0] + [1] * 8191, {}
+    for precision in ("f32", "int8"):
+        executor = CpuExecutor(spec, Weights.of(weights), precision, 2)
+        cache = executor.new_cache(8192)
+        for start in range(0, 8192, 512):
+            (state,) = executor.run([Chunk(tokens[start : start + 512], cache)], hidden=True)
+        dominant, rest = hadamard(64)[:2] @ state
+        shares[precision] = rest / dominant
+    assert shares["f32"] == pytest.approx(8191 * np.exp(-gap) + 0.01, rel=0.05)
+    assert shares["int8"] == pytest.approx(shares["f32"], rel=0.08)  # 0.5% on the score is 6% on its exponential
 
 
 @pytest.mark.parametrize("target", available_targets())
@@ -62,9 +119,9 @@ def test_every_instruction_set_of_this_cpu_agrees_with_torch(target, monkeypatch
     for preset in ("kiln", "gpt2", "gated"):
         spec = tiny_spec(preset, width=144, heads=3, context=80)
         tokens = random_tokens(spec, 80).tolist()
-        for precision, tolerance in [("f32", 1e-5), ("int8", 0.05), ("int4", 0.35)]:
+        for precision, tolerance in [("f32", 1e-5), ("int8", 0.05), ("int4", 0.05)]:
             actual = read_in_pieces(executor_for(spec, precision), tokens, [1, 2, 3, 4, 5, 6, 47])
-            assert relative_error(actual, true_logits(spec, tokens)) < tolerance, (preset, precision)
+            assert relative_error(actual, true_logits(spec, tokens, precision)) < tolerance, (preset, precision)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

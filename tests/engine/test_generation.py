@@ -6,16 +6,19 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from helpers import random_model, random_tokens, tiny_checkpoint, tiny_model, tiny_spec, tiny_tokenizer
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers.processors import TemplateProcessing
 
 import lmkiln
 from lmkiln import UserError, checkpoint
 from lmkiln.engine.stopping import StopFilter
 from lmkiln.presets import PRESETS
+from lmkiln.runtime import Runtime
 from lmkiln.tokenizer import TextStream, Tokenizer
 
 GREEDY = {"temperature": 0, "repetition_penalty": 1, "ignore_eos": True}
@@ -95,7 +98,7 @@ def test_a_long_prompt_does_not_hold_up_a_reply_and_a_closed_stream_leaves(count
     assert len(running.result().tokens) >= 5
     model.generate([5], max_tokens=2, **GREEDY)
     assert sizes[-2:] == [1, 1]
-    assert not model.scheduler.running
+    assert not model.scheduler.busy
 
 
 def test_the_end_marker_stops_a_reply():
@@ -111,6 +114,44 @@ def test_the_end_marker_stops_a_reply():
         free.tokens[:1],
         "",
     )
+
+
+def test_a_stop_string_that_spells_a_special_token_stops_at_it():
+    model, options = tiny_model(), {"max_tokens": 50, "seed": 0, "top_k": 0, "ignore_eos": True}
+    prompt = next([token] for token in range(300) if 2 in model.generate([token], **options).tokens[3:])
+    free = model.generate(prompt, **options)
+    stopped = model.generate(prompt, stop="<|im_end|>", **options)
+    assert (stopped.tokens, stopped.finish_reason) == (free.tokens[: free.tokens.index(2) + 1], "stop")
+    assert free.text.startswith(stopped.text)
+    assert model.generate(prompt, stop=["<|im_end|>\0never", ""], **options) == free
+
+
+def test_a_sliding_context_keeps_the_bos_token_and_says_what_it_forgot():
+    spec, tokenizer = tiny_spec(context=16), Tokenizer.from_json(tiny_tokenizer().to_json())
+    tokenizer.backend.post_processor = TemplateProcessing("<|endoftext|> $A", special_tokens=[("<|endoftext|>", 0)])
+    model = lmkiln.Model(tiny_checkpoint(spec, tokenizer), Runtime.choose(spec, "f32", "cpu", 1))
+    prompt, module = [0, *range(40, 60)], random_model(spec)
+    window, expected, forgotten = [0, *prompt[-15:]], [], 0
+    for _ in range(30):
+        if len(window) > 16:
+            window, forgotten = [0, *window[-7:]], forgotten + 9
+        expected.append(int(module(torch.tensor([window]))[0, -1].argmax()))
+        window.append(expected[-1])
+    reply = model.generate(prompt, max_tokens=30, **GREEDY)
+    assert reply.tokens == expected
+    assert (reply.prompt_tokens_cut, reply.tokens_forgotten) == (5, forgotten)
+
+
+def test_penalties_and_biases_follow_openais_formula():
+    model, biases, tokens = tiny_model(), {5: 4.0, 9: 3.5, 77: -100}, [5, 9, 5]
+    for _ in range(25):
+        counts = np.bincount(tokens[3:], minlength=300)
+        logits = model.logits(tokens)[-1] - 0.3 * counts - 0.9 * (counts > 0)
+        logits[list(biases)] += list(biases.values())
+        tokens.append(int(logits.argmax()))
+    options = {"frequency_penalty": 0.3, "presence_penalty": 0.9, "logit_bias": biases}
+    assert model.generate([5, 9, 5], max_tokens=25, **options, **GREEDY).tokens == tokens[3:]
+    assert 2 < tokens[3:].count(5) < 20
 
 
 def test_a_stop_string_cuts_the_text():
@@ -167,7 +208,7 @@ def test_logprobs_are_the_models_own():
         ("a", {"top_p": float("nan")}, "top_p"),
         ("a", {"max_tokens": -1}, "max_tokens"),
         ("a", {"max_token": 1}, "Did you mean 'max_tokens'"),
-        ("a", {"stop": ""}, "stop strings"),
+        ("a", {"stop": ["a"] * 65}, "stop strings"),
     ],
 )
 def test_bad_requests_are_refused(prompt, options, message):

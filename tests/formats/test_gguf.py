@@ -3,13 +3,16 @@
 from collections import Counter
 from dataclasses import replace
 
+import gguf
 import numpy as np
 import pytest
+import tokenizers
 from helpers import english, optional, random_weights, tiny_checkpoint, tiny_spec
 
 import lmkiln
 from lmkiln.formats import gguf_writer
 from lmkiln.formats.gguf_writer import write_gguf
+from lmkiln.formats.pre_tokenizers import PRE_TOKENIZERS
 from lmkiln.tokenizer import Tokenizer
 
 llama_cpp = optional("llama_cpp")
@@ -71,7 +74,19 @@ def test_smaller_formats_mean_the_same_to_llama_cpp_and_to_us(exported, precisio
     original = exported("llama", precision).logits(TOKENS)
     ours = lmkiln.load(tmp_path / "model.gguf", precision="f32").logits(TOKENS)
     assert np.linalg.norm(their_logits(tmp_path / "model.gguf") - ours) < tolerance * np.linalg.norm(ours)
-    assert 0 < np.linalg.norm(original - ours) < (0.4 if precision == "int4" else tolerance) * np.linalg.norm(ours)
+    assert precision == "int4" or 0 < np.linalg.norm(original - ours) < tolerance * np.linalg.norm(ours)
+
+
+def test_four_bit_weights_are_those_that_llama_cpp_would_make(exported, tmp_path):
+    exported("llama", "int4", mlp_width=256)
+    (tmp_path / "model.gguf").rename(tmp_path / "ours.gguf")
+    exported("llama", mlp_width=256)
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0
+    assert llama_cpp.llama_model_quantize(bytes(tmp_path / "model.gguf"), bytes(tmp_path / "q.gguf"), settings) == 0
+    ours, theirs = (lmkiln.formats.open_checkpoint(tmp_path / name).weights for name in ("ours.gguf", "q.gguf"))
+    for name in (name for name in ours if name.startswith("layers.")):
+        np.testing.assert_array_equal(ours[name], theirs[name])
 
 
 def test_llama_cpp_gives_our_token_ids(exported, tokenizer, tmp_path):
@@ -79,7 +94,7 @@ def test_llama_cpp_gives_our_token_ids(exported, tokenizer, tmp_path):
     peer, again = open_in_llama_cpp(tmp_path / "model.gguf"), lmkiln.load(tmp_path / "model.gguf").tokenizer
     for text in [*TEXTS, english(3000), "a <|endoftext|> b"]:
         assert peer.tokenize(text.encode()) == tokenizer.encode(text) == again.encode(text)
-    assert again.markers == tokenizer.markers
+    assert (again.markers.ends, again.named_markers()) == (tokenizer.markers.ends, tokenizer.named_markers())
 
 
 @pytest.mark.hub
@@ -137,9 +152,108 @@ def test_a_sentencepiece_vocabulary_gives_llama_cpps_ids(exported, tmp_path, mon
         writer.add_bos_token_id(1)
         writer.add_eos_token_id(2)
 
-    monkeypatch.setattr(gguf_writer, "_add_tokenizer", add_tokenizer)
+    monkeypatch.setattr(gguf_writer, "write_tokenizer", add_tokenizer)
     exported("llama")
     peer, ours = open_in_llama_cpp(tmp_path / "model.gguf"), lmkiln.load(tmp_path / "model.gguf").tokenizer
     for text in [*TEXTS, english(3000)]:
         assert ours.encode(text, framed=True) == peer.tokenize(text.encode())
         assert ours.decode(ours.encode(text)) == text
+
+
+def rewritten(path, out, changes, **splitting):
+    """The file again, through the gguf package, with other metadata. None takes a key out."""
+    reader = gguf.GGUFReader(path)
+    writer = gguf.GGUFWriter(out, reader.fields["general.architecture"].contents(), **splitting)
+    for key, field in reader.fields.items():
+        if key not in changes and key != "general.architecture" and not key.startswith("GGUF."):
+            writer.add_key_value(key, field.contents(), *field.types)
+    kinds = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
+    for key, value in changes.items():
+        if value is not None:
+            kinds[type(value)](key, value)
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return out
+
+
+@pytest.mark.parametrize(("pooling", "causal"), [(3, True), (1, False), (2, False)])
+def test_an_embedder_gives_llama_cpps_vectors(pooling, causal, exported, tmp_path):
+    exported("qwen3")
+    changes = {"qwen3.pooling_type": pooling, "tokenizer.ggml.add_eos_token": True, "qwen3.attention.causal": causal}
+    path = rewritten(tmp_path / "model.gguf", tmp_path / "embedder.gguf", changes)
+    expected = open_in_llama_cpp(path, embedding=True).embed("The class of an object")
+    np.testing.assert_allclose(lmkiln.load(path, precision="f32").embed("The class of an object"), expected, atol=0.01)
+    if causal:
+        lmkiln.export(path, tmp_path / "again.gguf", format="gguf")
+        assert open_in_llama_cpp(tmp_path / "again.gguf", embedding=True).embed("The class of an object") == expected
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"llama.logit_scale": 0.5},
+        {"llama.attention.scale": 0.1},
+        {"llama.pooling_type": 4},
+        {"general.type": "adapter"},
+        {"general.sampling.mirostat": 2},
+        {"tokenizer.ggml.remove_extra_whitespaces": True},
+        {"tokenizer.ggml.pre": "superbpe"},
+    ],
+    ids=str,
+)
+def test_metadata_that_is_not_implemented_is_refused_by_name(changes, exported, tmp_path):
+    exported("llama", layers=1)
+    with pytest.raises(lmkiln.UserError, match=next(iter(changes))):
+        lmkiln.load(rewritten(tmp_path / "model.gguf", tmp_path / "other.gguf", changes))
+
+
+def test_a_model_in_several_files_opens_by_any_of_them(exported, tmp_path):
+    expected = exported("llama").logits(TOKENS)
+    rewritten(tmp_path / "model.gguf", tmp_path / "split.gguf", {"general.author": "A note"}, split_max_tensors=12)
+    first, second, third = sorted(tmp_path.glob("split-*"))
+    for part in (first, third):
+        np.testing.assert_allclose(lmkiln.load(part, precision="f32").logits(TOKENS), expected, atol=1e-5)
+    second.unlink()
+    with pytest.raises(lmkiln.UserError, match=r"00002-of-00003\.gguf does not exist"):
+        lmkiln.load(first)
+
+
+def test_end_tokens_are_llama_cpps_also_where_no_key_lists_them(exported, tmp_path):
+    exported("llama", layers=1)
+    path = rewritten(tmp_path / "model.gguf", tmp_path / "other.gguf", {"lmkiln.end_token_ids": None})
+    peer = open_in_llama_cpp(path)
+    theirs = {token for token in range(520) if llama_cpp.llama_vocab_is_eog(peer._model.vocab, token)}
+    assert set(lmkiln.load(path).tokenizer.markers.ends) == theirs == {0, 2}
+
+
+def test_every_pre_tokenizer_that_we_know_by_name_gives_llama_cpps_ids(tmp_path):
+    """The vocabulary's merges cross every kind of boundary, so that a wrong split shows in the ids."""
+    texts = [
+        *TEXTS,
+        "camelCaseWord HTMLParser's 1234567 a/b//\nc (x+y)=$5.00, `q`|~ 你好。こんにちは 한국어 Привет,мир!  \n",
+    ]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    pieces = [text[at : at + size] for text in texts for size in (2, 3, 4) for at in range(len(text))]
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=900, initial_alphabet=alphabet, special_tokens=["<|endoftext|>"]
+    )
+    backend.train_from_iterator(pieces, trainer)
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    spec = tiny_spec("llama", vocab_size=900, layers=1)
+    write_gguf(tiny_checkpoint(spec, Tokenizer(backend)), tmp_path / "model.gguf", "f32")
+    results = set()
+    for name in PRE_TOKENIZERS:
+        changes = {"tokenizer.ggml.pre": name, "tokenizer.ggml.add_bos_token": None}
+        path = rewritten(tmp_path / "model.gguf", tmp_path / f"{name}.gguf", changes)
+        peer, ours = open_in_llama_cpp(path, vocab_only=True), lmkiln.formats.open_tokenizer(path)
+        expected = [peer.tokenize(text.encode()) for text in texts]
+        assert [ours.encode(text, framed=True) for text in texts] == expected, name
+        results.add(str(expected))
+    assert len(results) >= 14

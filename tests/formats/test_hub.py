@@ -1,12 +1,13 @@
 """Hub ids, against a stand-in for the hub on loopback."""
 
 import os
+import shutil
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
-from helpers import tiny_model
+from helpers import edit_json, tiny_model
 
 import lmkiln
 
@@ -29,8 +30,8 @@ def test_an_unknown_id_and_a_missing_network_are_explained_and_a_cached_model_op
         "HF_HUB_CACHE": str(tmp_path / "hub"),
     }
 
-    def generate():
-        command = [sys.executable, "-m", "lmkiln", "generate", "some/model", "a", "--max-tokens", "1"]
+    def generate(name="some/model"):
+        command = [sys.executable, "-m", "lmkiln", "generate", name, "a", "--max-tokens", "1"]
         finished = subprocess.run(command, env=environment, capture_output=True, encoding="utf-8", cwd=tmp_path)
         return finished.returncode, finished.stderr
 
@@ -46,3 +47,14 @@ def test_an_unknown_id_and_a_missing_network_are_explained_and_a_cached_model_op
     (cached / "refs").mkdir()
     (cached / "refs" / "main").write_text("a" * 40)
     assert generate()[0] == 0
+    (tmp_path / "some").mkdir()  # a folder of the owner's name does not hide the hub
+    assert generate()[0] == 0
+
+    (cached / "refs" / "v2").write_text("b" * 40)
+    shutil.copytree(cached / "snapshots" / ("a" * 40), cached / "snapshots" / ("b" * 40))
+    edit_json(cached / "snapshots" / ("b" * 40) / "config.json", model_type="second")
+    assert "'second'" in generate("some/model@v2")[1]
+
+    shutil.copytree(cached, tmp_path / "hub" / "models--openai-community--gpt2")
+    assert generate("gpt2")[0] == 0
+    assert "There is no model at my-modle" in generate("my-modle")[1]

@@ -1,11 +1,9 @@
 """Hugging Face folders in and out, against transformers."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
-from helpers import tiny_model
+from helpers import edit_json, tiny_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import lmkiln
@@ -116,14 +114,62 @@ def test_what_no_stock_architecture_expresses_is_refused_by_name(preset, setting
         ("config.json", {"num_hidden_layers": 3}, r"lacks the tensor model\.layers\.2"),
         ("config.json", {"num_hidden_layers": 1}, r"holds the tensor model\.layers\.1"),
         ("config.json", {"hidden_size": 64}, "has shape"),
+        ("config.json", {"attention_multiplier": 0.5}, "attention_multiplier"),
+        ("config.json", {"use_qk_norm": False, "final_logit_softcapping": 3.0}, "final_logit_softcapping, use_qk_norm"),
+        ("config.json", {"auto_map": {"AutoModel": "own.Model"}}, "auto_map"),
+        ("config.json", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ("config.json", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "mscale": 0.7}}, "mscale"),
+        ("config.json", {"rope_parameters": {"mrope_section": [2, 2, 2]}}, "mrope_section"),
         ("generation_config.json", {"num_beams": 4}, "num_beams"),
+        ("generation_config.json", {"min_length": 9}, "min_length"),
+        ("generation_config.json", {"top_a": 0.2}, "top_a"),
+        ("tokenizer_config.json", {"split_special_tokens": True}, "split_special_tokens"),
+        ("tokenizer_config.json", {"remove_space": True}, "remove_space"),
     ],
 )
 def test_settings_that_are_not_implemented_or_do_not_fit_are_named(file, changes, named, tmp_path):
     random_transformers_model("qwen2").save_pretrained(tmp_path)
-    (tmp_path / file).write_text(json.dumps(json.loads((tmp_path / file).read_text()) | changes))
+    edit_json(tmp_path / file, **changes)
     with pytest.raises(lmkiln.UserError, match=named):
         lmkiln.load(tmp_path)
+
+
+def test_notes_in_a_config_are_harmless_and_an_unknown_setting_can_be_waived(tmp_path, monkeypatch):
+    random_transformers_model("llama").save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", unsloth_version="2025.1", _comment="mine", gain=1, unset=None)
+    monkeypatch.setenv("LMKILN_IGNORE_SETTINGS", "other, gain")
+    np.testing.assert_allclose(lmkiln.load(tmp_path, precision="f32").logits(TOKENS), their_logits(tmp_path), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("case", "changes"),
+    [
+        ("llama", {"is_causal": False}),
+        ("qwen3", {"is_causal": False}),
+        ("gpt2", {"is_causal": False}),
+        ("qwen2", {"tie_word_embeddings": True}),
+        ("gpt2 untied", {"tie_word_embeddings": True}),
+        ("qwen2 yarn", {"original_max_position_embeddings": 8}),
+    ],
+    ids=str,
+)
+def test_a_setting_that_changes_the_logits_changes_ours_alike(case, changes, tmp_path):
+    random_transformers_model(case).save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", **changes)
+    np.testing.assert_allclose(lmkiln.load(tmp_path, precision="f32").logits(TOKENS), their_logits(tmp_path), atol=1e-4)
+
+
+def test_a_models_own_way_of_generating_is_followed(tmp_path):
+    lmkiln.export(tiny_model(), tmp_path / "model", format="hf")
+    free = lmkiln.load(tmp_path / "model").generate([5], temperature=0, max_tokens=20).text
+    (tmp_path / "model/generation_config.json").unlink()
+    edit_json(tmp_path / "model/config.json", do_sample=True, top_p=0.5)  # where old models have them
+    sampling = lmkiln.load(tmp_path / "model").checkpoint.manifest.sampling
+    assert (sampling.temperature, sampling.top_k, sampling.top_p) == (1, 50, 0.5)
+    edit_json(tmp_path / "model/generation_config.json", do_sample=False, max_new_tokens=20)
+    assert lmkiln.load(tmp_path / "model").generate([5]).text == free
+    edit_json(tmp_path / "model/generation_config.json", stop_strings=[free[8:12]])
+    assert lmkiln.load(tmp_path / "model").generate([5]).text == free[: free.index(free[8:12])]
 
 
 def test_a_truncated_file_is_named(tmp_path):

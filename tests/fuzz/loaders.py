@@ -55,7 +55,8 @@ def hugging_face(folder):
     (folder / "README.md").unlink()
     config = json.loads((folder / "config.json").read_bytes())
     config["rope_scaling"] = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 32}
-    stages = [{"type": "Transformer", "path": ""}, {"type": "Pooling", "path": "1_Pooling"}]
+    paths = {"Transformer": "", "Pooling": "1_Pooling"}
+    stages = [{"type": f"sentence_transformers.models.{name}", "path": path} for name, path in paths.items()]
     for name, content in {
         "config.json": config,
         "model.safetensors.index.json": {"weight_map": {"lm_head.weight": "part.safetensors"}},

@@ -1,3 +1,5 @@
+import os
+import time
 from collections import Counter
 from math import log, sqrt
 from pathlib import Path
@@ -71,6 +73,30 @@ def test_the_index_follows_edits_and_embeds_only_what_is_new(embedder, tmp_path,
     assert [result.matches[0].answer for result in faq.match(["is it new", "几点开门"])] == ["Yes", "十点"]
     assert embedded == ["Is it new?", "is it new", "几点开门"]
     assert faq.match("Bệnh viện", top=1).matches[0].answer == before[0].answer
+
+
+def test_a_sheet_stays_the_one_that_was_loaded_when_the_program_changes_folder(tmp_path, monkeypatch):
+    for name in ("here", "there"):
+        written(tmp_path / name / "faq.csv", f"question,answer\nWhere?,{name}\n")
+    monkeypatch.chdir(tmp_path / "here")
+    faq = lmkiln.load_faq("faq.csv", embedder="none")
+    monkeypatch.chdir(tmp_path / "there")
+    assert faq.match("Where?").matches[0].answer == "here"
+
+
+def test_a_new_last_row_without_a_line_break_counts_once_the_file_has_been_left_alone(tmp_path):
+    path = written(tmp_path / "faq.csv", "question,answer\nOpen?,At nine\n")
+    faq = lmkiln.load_faq(path, embedder="none")
+    path.write_text("question,answer\nOpen?,At nine\nPrice?,It costs 3")
+    assert len(faq) == 1 and "middle of a line" in faq.problem
+    os.utime(path, (time.time() - 60,) * 2)
+    assert (len(faq), faq.problem) == (2, None)
+
+
+def test_a_context_column_tells_equal_questions_apart(tmp_path):
+    path = written(tmp_path / "faq.csv", "question,town,answer\nOpen when?,Leeds,At nine\nOpen when?,Porto,At ten\n")
+    faq = lmkiln.load_faq(path, embedder="none", context_column="town")
+    assert [each.matches[0].answer for each in faq.match(["open in Leeds", "open in Porto"])] == ["At nine", "At ten"]
 
 
 def test_diacritics_come_back_as_the_sheet_spells_neighbouring_words():

@@ -14,7 +14,9 @@ from lmkiln import runtime
 from lmkiln.data.batches import Batch
 from lmkiln.nn import devices
 from lmkiln.presets import PRESETS
+from lmkiln.training import ranks
 from lmkiln.training.learner import Learner
+from lmkiln.training.memory import Machine, fit_batch
 from lmkiln.training.objective import Objective
 from lmkiln.training.ranks import Ranks
 from lmkiln.training.settings import TrainSettings
@@ -77,16 +79,102 @@ def test_decoding_compiles_to_one_graph_for_each_size_of_batch(preset, graphs, m
     assert len(graphs) == 1
 
 
-def test_the_pool_reuses_what_is_freed_and_keeps_its_content_as_it_grows():
-    model = tiny_model(backend="torch", context=300)
-    first = model.stream(random_tokens(model.spec, 40).tolist(), max_tokens=200, **GREEDY)
+def test_the_pool_keeps_its_content_as_it_grows_and_is_compacted():
+    model, options = tiny_model(backend="torch", context=300), GREEDY | {"max_tokens": 200}
+    early = model.stream([1, 2], **options)
+    next(early)
+    first = model.stream(random_tokens(model.spec, 40).tolist(), **options)
     next(first)
-    for _ in range(3):
-        model.generate([random_tokens(model.spec, 9, seed=seed).tolist() for seed in range(5)], max_tokens=2, **GREEDY)
-    assert first.result() == tiny_model(context=300).generate(
-        random_tokens(model.spec, 40).tolist(), max_tokens=200, **GREEDY
+    early.close()
+    for count in (2, 5, 9):
+        prompts = [random_tokens(model.spec, 30 * count, seed=seed).tolist() for seed in range(count)]
+        model.generate(prompts, max_tokens=2, **GREEDY)
+    assert first.result() == tiny_model(context=300).generate(random_tokens(model.spec, 40).tolist(), **options)
+
+
+def test_the_torch_executor_keeps_to_its_threads_and_leaves_torch_as_it_was(monkeypatch):
+    spec, seen, before = tiny_spec(), set(), torch.get_num_threads()
+    model = lmkiln.Model(tiny_checkpoint(spec), runtime.Runtime.choose(spec, "f32", "cpu", before + 1, "torch"))
+    hidden = lmkiln.nn.Transformer.hidden
+    monkeypatch.setattr(
+        lmkiln.nn.Transformer,
+        "hidden",
+        lambda *given, **named: (seen.add(torch.get_num_threads()), hidden(*given, **named))[1],
     )
-    assert model.scheduler._executor._pool.states.shape[2] < 10 * 300
+    model.generate([1], max_tokens=3)
+    model.attention([1, 2])
+    assert (seen, torch.get_num_threads()) == ({before + 1}, before)
+
+
+@pytest.mark.parametrize("device", ["mps", "cpu"])
+def test_no_copy_from_unpinned_memory_is_left_running(device, monkeypatch):
+    learner = Learner(Objective(random_model(tiny_spec())), TrainSettings(), torch.device("cpu"), 1, Ranks())
+    learner.device, waits = torch.device(device), []
+    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, _, non_blocking=False: waits.append(not non_blocking))
+    learner._upload(np.zeros(3))
+    assert waits == [True]
+
+
+def test_masked_attention_asks_for_nothing_that_rules_out_the_fused_kernel(monkeypatch):
+    """On CUDA only the memory-efficient kernel takes a mask, and it needs as many key heads as query heads."""
+    calls, attend = [], torch.nn.functional.scaled_dot_product_attention
+
+    def spy(query, key, value, attn_mask=None, **options):
+        calls.append((query.shape[1] == key.shape[1] and not options.get("enable_gqa"), attn_mask))
+        return attend(query, key, value, attn_mask, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
+    model = random_model(spec := tiny_spec(heads=4, kv_heads=2))
+    model(random_tokens(spec, 1, 9), segments=torch.arange(9)[None] // 4)
+    assert len({id(mask) for _, mask in calls}) == 1 and calls[0][1].is_floating_point()  # one for all layers
+    tiny_model(backend="torch", heads=4, kv_heads=2).generate([1, 2, 3], max_tokens=3, **GREEDY)
+    assert len(calls) == 4 * spec.layers and all(ungrouped for ungrouped, _ in calls)
+
+
+def test_attention_over_a_cache_never_asks_cudnn_for_a_plan(monkeypatch):
+    allowed = []
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(
+        torch.nn.functional,
+        "scaled_dot_product_attention",
+        lambda query, *_, **__: (allowed.append(torch.backends.cuda.cudnn_sdp_enabled()), query)[1],
+    )
+    random_model(spec := tiny_spec())(random_tokens(spec, 1, 3), cache=lmkiln.nn.Cache(spec))
+    assert allowed == [False] * spec.layers and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_the_memory_plan_counts_what_grows_with_the_square_of_the_length():
+    spec, chosen = tiny_spec(context=8192, heads=8, layers=8), {"batch_size": 64, "recompute": False}
+    with pytest.raises(lmkiln.UserError, match="sequences of 8192"):  # 8 layers of 8 heads of 8192 x 8192 floats
+        fit_batch(Machine("mps", "f32", 4, 1, 16 << 30, None), spec, 8192, 10**6, chosen)
+    fitting = fit_batch(Machine("cuda", "bf16", 4, 1, 8 << 30, None), spec, 8192, 10**6, chosen)["micro_batch_size"]
+    assert 0 < fitting * 3 * 8192**2 < 0.5 * (8 << 30)  # the masks
+
+
+def test_processes_take_only_devices_that_are_there_and_can_be_shared_out(pretend_gpu, tmp_path, monkeypatch):
+    class Joined(Exception):
+        pass
+
+    def join(backend):
+        raise Joined(backend)
+
+    for name, value in {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "LOCAL_RANK": "1", "RANK": "1"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(torch.distributed, "init_process_group", join)
+    monkeypatch.setattr(torch.cuda, "set_device", (taken := []).append)
+    data = (written(tmp_path / "a.txt", "text"), tmp_path / "model")
+    pretend_gpu()
+    with pytest.raises(lmkiln.UserError, match=r"1 GPU for 2 processes.*--nproc-per-node 1"):
+        lmkiln.train(*data)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    with pytest.raises(Joined, match="nccl"):
+        lmkiln.train(*data)
+    assert taken == [torch.device("cuda:1")]
+    pretend_gpu(cuda_build=False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    with pytest.raises(lmkiln.UserError, match="cannot train on mps"):
+        lmkiln.train(*data, device="mps")
+    assert ranks.own_device("auto") == torch.device("cpu")
 
 
 @pytest.fixture

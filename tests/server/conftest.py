@@ -1,14 +1,12 @@
 from pathlib import Path
 
 import pytest
-from helpers import tiny_checkpoint, tiny_spec, tiny_tokenizer
+from helpers import chat_tokenizer, tiny_checkpoint, tiny_spec
 from saved_files import delimited, written
 from servers import serving
 
 import lmkiln
 from lmkiln import checkpoint
-from lmkiln.chat import chat_markers
-from lmkiln.tokenizer import Tokenizer
 
 ANSWERS = {"Hello?": "ệ你🌍 <b>bold</b><img src=x onerror=alert(1)>", "Tiếng Việt?": "Có."}
 
@@ -16,9 +14,8 @@ ANSWERS = {"Hello?": "ệ你🌍 <b>bold</b><img src=x onerror=alert(1)>", "Ti�
 @pytest.fixture(scope="session")
 def babbler(tmp_path_factory):
     """A chat model with random weights, which can go on for as long as a test needs."""
-    tokenizer = Tokenizer.from_json(tiny_tokenizer().to_json(), chat_markers(tiny_tokenizer(), True))
     folder = tmp_path_factory.mktemp("served") / "babbler"
-    checkpoint.write_folder(folder, tiny_checkpoint(tiny_spec(context=256, width=256, layers=8), tokenizer))
+    checkpoint.write_folder(folder, tiny_checkpoint(tiny_spec(context=256, width=256, layers=8), chat_tokenizer()))
     return folder
 
 

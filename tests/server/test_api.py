@@ -1,6 +1,5 @@
 """The API of a real server process, through the official client."""
 
-import http.client
 import json
 import signal
 import socket
@@ -11,7 +10,7 @@ import openai
 import pytest
 import torch
 from helpers import sends_signals
-from servers import serving
+from servers import answer, sent, serving
 
 import lmkiln
 
@@ -31,19 +30,6 @@ def client(server):
 @pytest.fixture(scope="module")
 def model(babbler):
     return lmkiln.load(babbler)
-
-
-def sent(server, path, body=None, **headers):
-    connection = http.client.HTTPConnection(server.address.removeprefix("http://"))
-    connection.request(
-        "GET" if body is None else "POST", path, body if isinstance(body, bytes | None) else json.dumps(body), headers
-    )
-    return connection
-
-
-def answer(server, path, body=None, **headers):
-    response = sent(server, path, body, **headers).getresponse()
-    return response.status, json.loads(response.read())
 
 
 def test_completions_are_the_python_apis_whole_and_streamed(client, model):
@@ -102,7 +88,8 @@ def test_embeddings_are_the_same_as_base64_and_as_floats(client, model):
     texts = ["The fox", "Việt"]
     for options in ({}, {"encoding_format": "float"}):
         vectors = [each.embedding for each in client.embeddings.create(model="any", input=texts, **options).data]
-        np.testing.assert_array_equal(np.float32(vectors), model.embed(texts))
+        np.testing.assert_array_equal(np.float32(vectors), model.embed(texts, normalize=True))
+        np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), 1, rtol=1e-6)
 
 
 def test_matching_attention_and_health(server, model):
@@ -115,8 +102,13 @@ def test_matching_attention_and_health(server, model):
 @pytest.mark.parametrize(
     ("path", "body", "status", "named"),
     [
-        ("completions", {"prompt": "a", "frequency_penalty": 0.5}, 400, "frequency_penalty"),
-        ("completions", {"prompt": "a", "made_up": 1}, 400, "made_up"),
+        ("completions", {"prompt": "a", "frequency_penalty": 2.5}, 400, "frequency_penalty"),
+        ("completions", {"prompt": "a", "temprature": 1}, 400, "Did you mean temperature"),
+        ("completions", {"prompt": "a", "guided_regex": "a+"}, 400, "guided_regex"),
+        ("completions", {"prompt": "a", "min_tokens": 5}, 400, "min_tokens"),
+        ("completions", {"prompt": "a", "logit_bias": {"300": 1}}, 400, "vocabulary"),
+        ("completions", {"prompt": "a", "max_tokens": 10**6, "logprobs": 20}, 400, "log probabilities"),
+        ("match", {"query": "a", "made_up": 1}, 400, "made_up"),
         ("completions", {"prompt": "a", "n": 17}, 400, "n"),
         ("completions", {"prompt": ["a"] * 65}, 400, "at most 64"),
         ("completions", {"prompt": "a", "max_tokens": 10**9}, 400, "max_tokens"),

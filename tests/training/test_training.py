@@ -9,16 +9,18 @@ import time
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import RESIDUALS, TEXT, english, random_model, tiny_spec
 from safetensors.numpy import load_file
 
 import lmkiln
 from lmkiln import UserError, checkpoint
 from lmkiln.data.batches import Batch
+from lmkiln.data.examples import Example, pack
 from lmkiln.presets import PRESETS
 from lmkiln.training import learner as learners
 from lmkiln.training.learner import Learner
-from lmkiln.training.objective import Objective
+from lmkiln.training.objective import Likeness, Objective
 from lmkiln.training.optimizer import make_groups, orthogonalise
 from lmkiln.training.ranks import Ranks
 from lmkiln.training.settings import TrainSettings
@@ -204,6 +206,32 @@ def test_answers_of_1_and_30_tokens_give_one_gradient_however_the_batch_is_share
     )
 
 
+@pytest.mark.parametrize("settings", [{"micro_batch_size": 1}, {"workers": 2}, {"workers": 2, "micro_batch_size": 1}])
+@pytest.mark.parametrize(("dropout", "width"), [(0.0, 64), (0.2, 64), (0.0, 24)])
+def test_pairs_are_told_from_the_whole_batch_however_it_is_shared_out(settings, dropout, width):
+    random = np.random.default_rng(0)
+    batch = pack([Example(random.integers(300, size=14), np.r_[0, [-1] * 13], 6) for _ in range(8)], 32)
+    spec, found = tiny_spec(causal=False, tied=True, dropout=dropout, width=width), []
+    for each in ({}, settings):
+        objective = Likeness(random_model(spec).train(), 0.0, "mean", None, False)
+        with Learner(objective, TrainSettings(**each), torch.device("cpu"), 2, Ranks()) as learner:
+            loss = learner.find_gradients(batch, 0)
+            for group in sum(learner._groups, []):  # noqa: RUF017
+                group.gather()
+            found.append((loss, learner.total_loss(batch), [weight.grad for weight in objective.parameters()]))
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+    model, texts = random_model(spec), torch.from_numpy(batch.tokens[:, :28]).reshape(8, 14)
+    firsts, seconds = (F.normalize(model.hidden(side).mean(1)) for side in texts.split([6, 8], dim=1))
+    expected = (
+        sum(F.cross_entropy(16 * a @ b.T, torch.arange(8)) for a, b in ((firsts, seconds), (seconds, firsts))) / 2
+    )
+    assert found[1][1] / 8 == pytest.approx(expected.item(), rel=1e-4)
+    if not dropout:
+        torch.testing.assert_close(
+            found[1][2], list(torch.autograd.grad(expected, list(model.parameters()))), atol=1e-4, rtol=1e-3
+        )
+
+
 def test_scaled_float16_gives_the_float32_gradient():
     batch = Batch(*np.random.default_rng(0).integers(300, size=(2, 2, 32)))
     torch.testing.assert_close(gradients(batch, precision="f16"), gradients(batch), atol=2e-3, rtol=0.02)
@@ -290,6 +318,19 @@ def test_two_processes_get_the_losses_of_one(residual, text, tmp_path):
         "--json",
     )
     assert json.loads(pair.communicate()[0])["steps"] == 20
+    for key in ("loss", "val_loss"):
+        assert metrics(tmp_path / "two", key) == pytest.approx(metrics(tmp_path / "one", key), rel=2e-3)
+
+
+@linux_only
+def test_two_processes_get_the_contrastive_loss_of_one(tmp_path):
+    words = english(30_000).replace(",", " ").replace('"', " ").split()
+    rows = [f"{' '.join(words[at : at + 3])},{' '.join(words[at + 1 : at + 4])}\n" for at in range(0, 4000, 4)]
+    (tmp_path / "pairs.csv").write_text("anchor,positive\n" + "".join(rows), encoding="utf-8")
+    settings = {"batch_size": 6, "micro_batch_size": 2, "precision": "f32"}
+    run(tmp_path / "pairs.csv", tmp_path / "one", task="embed", steps=8, train=settings)
+    flags = [word for name, value in settings.items() for word in (f"--train.{name}", value)]
+    torchrun(tmp_path / "pairs.csv", "--out", tmp_path / "two", "--task", "embed", "--steps", 8, *flags).communicate()
     for key in ("loss", "val_loss"):
         assert metrics(tmp_path / "two", key) == pytest.approx(metrics(tmp_path / "one", key), rel=2e-3)
 

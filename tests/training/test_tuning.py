@@ -2,15 +2,18 @@
 
 import json
 import random
+import shutil
 import signal
 
 import numpy as np
 import pytest
 import torch
 from helpers import english, random_model, tiny_spec
+from huggingface_hub import ModelCard
 from saved_files import delimited, written
 
 import lmkiln
+from lmkiln import checkpoint
 from lmkiln.nn.lora import add_adapters, merged_weights
 from lmkiln.training.learner import Learner
 
@@ -166,3 +169,106 @@ def test_in_packed_conversations_only_the_assistants_tokens_are_targets(tmp_path
     model = lmkiln.train(sheet, tmp_path / "model", steps=1, model=SHAPE)
     for targets in batches[0].targets:
         assert model.tokenizer.decode(targets[targets >= 0].tolist(), markers=True) == "yes<|im_end|>" * 2
+
+
+def conversations(path, rows, system=None):
+    opening = [{"role": "system", "content": system}] if system else []
+    chats = (
+        [*opening, {"role": "user", "content": asked}, {"role": "assistant", "content": told}] for asked, told in rows
+    )
+    return written(path, "\n".join(json.dumps({"messages": chat}) for chat in chats))
+
+
+@pytest.mark.parametrize("tuned", [False, True])
+def test_single_questions_under_a_system_prompt_are_answered_anywhere_in_a_chat(tuned, base, tmp_path):
+    data = conversations(tmp_path / "a.jsonl", PAIRS.items(), system='You are the "shop" bot.\nBe kind.')
+    model = lmkiln.train(data, tmp_path / "model", steps=200, **{"base": base} if tuned else {"model": SHAPE})
+    for history in ([], [{"role": "system", "content": 'You are the "shop" bot.\nBe kind.'}]):
+        for question, answer in PAIRS.items():
+            history += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+            assert model.chat(history[:-1]).text == answer
+    assert model.chat(history[:-1]).messages_dropped == 6
+
+
+def test_a_run_resumes_only_on_the_base_that_it_began_with(base, sheet, tmp_path, monkeypatch):
+    first, other, moved = (shutil.copytree(base, tmp_path / name) for name in ("a/model", "b/model", "renamed"))
+    weights = dict(lmkiln.load(base).checkpoint.weights)
+    checkpoint.write_tensors(other / "model.safetensors", weights | {"norm.weight": weights["norm.weight"] + 1})
+    options, find = {"lora": 4, "steps": 6}, Learner.find_gradients
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Learner, "find_gradients", lambda *given: (signal.raise_signal(signal.SIGINT), find(*given))[1])
+        lmkiln.train(sheet, tmp_path / "tuned", base=first, **options)
+    with pytest.raises(lmkiln.UserError, match="began with another --from"):
+        lmkiln.train(sheet, tmp_path / "tuned", base=other, resume=True, **options)
+    assert result(lmkiln.train(sheet, tmp_path / "tuned", base=moved, resume=True, **options))["steps"] == 6
+
+
+@pytest.mark.parametrize("task", ["embed", "lm"])
+def test_tuning_that_only_does_harm_leaves_the_bases_weights(task, base, tmp_path, caplog):
+    random_ = random.Random(0)
+    rows = [["text", "category"], *([sentence(row % 4, random_), f"topic {row % 4}"] for row in range(400))]
+    data = written(tmp_path / "a.csv", delimited(rows)) if task == "embed" else base.parent / "text.txt"
+    if task == "embed":
+        lmkiln.train(data, base := tmp_path / "base", task=task, steps=60, model=SHAPE)
+    harmful = {"lr": 0.3, "adam_lr": 0.3, "warmup_steps": 0, "weight_decay": 3, "cooldown": 0}
+    tuned = lmkiln.train(data, tmp_path / "tuned", task=task, base=base, steps=4, train=harmful).checkpoint.weights
+    assert all(np.array_equal(weight, tuned[name]) for name, weight in lmkiln.load(base).checkpoint.weights.items())
+    assert "the base's weights are kept" in caplog.text
+
+
+def test_a_trained_encoder_is_not_taught_that_all_other_classes_are_equally_far(base, tmp_path):
+    rows = [["text", "category"], *([sentence(row % 4, random.Random(row)), row % 4] for row in range(80))]
+    model = lmkiln.train(
+        written(tmp_path / "a.csv", delimited(rows)), tmp_path / "model", task="embed", base=base, steps=30
+    )
+    assert model.checkpoint.manifest.training["settings"]["label_smoothing"] == 0
+    assert result(model)["val_accuracy"] >= result(model)["first_val_accuracy"]
+
+
+@pytest.mark.parametrize(
+    ("answer", "temperature"),
+    [
+        (lambda words, row: json.dumps({"intent": words[row], "slots": words[row : row + 5]}), 0),
+        (lambda words, row: f"This belongs to the department number {row % 7}, on the ground floor.", 0),
+        (lambda words, row: " ".join(words[3 * row + 5000 :][:12]), 0.8),
+    ],
+    ids=["json", "labels", "prose"],
+)
+def test_answers_with_one_right_form_are_decoded_greedily(answer, temperature, base, tmp_path):
+    words = english(200_000).split()
+    data = conversations(tmp_path / "a.jsonl", [(f"Row {row}?", answer(words, row)) for row in range(1100)])
+    assert (
+        lmkiln.train(data, tmp_path / "model", base=base, steps=2).checkpoint.manifest.sampling.temperature
+        == temperature
+    )
+
+
+@pytest.mark.parametrize("tuned", [False, True])
+def test_no_row_that_fits_the_context_is_cut_and_the_passes_are_counted_truly(tuned, base, tmp_path, monkeypatch):
+    rows = [(f"Say {row}", str(row)) for row in range(1500)] + [("Say a lot", "1234567890" * 30)]
+    batches, find = [], Learner.find_gradients
+    monkeypatch.setattr(Learner, "find_gradients", lambda *given: (batches.append(given[1]), find(*given))[1])
+    start = {"base": base, "model": {"context": 512}} if tuned else {"model": SHAPE}
+    data, held_out = conversations(tmp_path / "a.jsonl", rows), conversations(tmp_path / "b.jsonl", rows[:3])
+    model = lmkiln.train(data, tmp_path / "model", val=held_out, steps=60, **start)
+    learnt = "".join(model.tokenizer.decode(each.targets[each.targets >= 0].tolist(), markers=True) for each in batches)
+    assert "1234567890" * 30 + "<|im_end|>" in learnt
+    assert result(model)["passes"] == pytest.approx(learnt.count("<|im_end|>") / len(rows), rel=0.03)
+    assert np.median([each.tokens.shape[1] for each in batches]) == 128
+
+
+def test_a_model_names_its_base_its_licence_and_every_run_but_no_data_file(base, tmp_path):
+    lmkiln.export(base, pretrained := tmp_path / "Tiny-Base", format="hf")
+    (pretrained / "README.md").write_text("---\nlanguage: en\nlicense: apache-2.0\n---\n# Tiny\n")
+    secret = written(tmp_path / "layoffs-2027.csv", delimited([["Question", "Answer"], *PAIRS.items()]))
+    lmkiln.train(secret, tmp_path / "first", base=pretrained, steps=7)
+    lmkiln.export(tmp_path / "first", tmp_path / "between", format="hf")
+    lmkiln.train(secret, tmp_path / "second", base=tmp_path / "between", lora=4, steps=9)
+    lmkiln.export(tmp_path / "second", tmp_path / "hf", format="hf")
+    lmkiln.export(tmp_path / "second", tmp_path / "model.gguf", format="gguf")
+    for path in [*(tmp_path / "second").iterdir(), *(tmp_path / "hf").iterdir(), tmp_path / "model.gguf"]:
+        assert b"layoffs" not in path.read_bytes() and str(tmp_path).encode() not in path.read_bytes()
+    card = ModelCard.load(tmp_path / "hf" / "README.md")
+    assert card.data.license == "apache-2.0"
+    for text in (card.text, (tmp_path / "model.gguf").read_bytes().decode(errors="ignore")):
+        assert all(fact in text for fact in ("Tiny-Base", "apache-2.0", "in 7 steps", "in 9 steps", "LoRA of rank 4"))

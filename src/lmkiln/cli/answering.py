@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
@@ -20,8 +20,10 @@ from lmkiln.cli.common import (
     Matching,
     ModelName,
     Name,
+    json_object,
     print_json,
     printable,
+    report_unread,
 )
 
 if TYPE_CHECKING:
@@ -38,6 +40,7 @@ def chat(
     max_tokens: int | None = None,
     temperature: float | None = None,
     seed: int | None = None,
+    chat_template_kwargs: str | None = None,
     matching: Matching = Matching(),
     loading: Loading = Loading(),
 ) -> None:
@@ -64,11 +67,15 @@ def chat(
         0 always takes the likeliest token.
     seed
         Makes the replies repeatable.
+    chat_template_kwargs
+        Variables for the model's chat template, as JSON such as '{"enable_thinking": false}'.
     """
     if model is None and (faq is None or invent):
         raise lmkiln.UserError(
             "Name a model to write answers with." if faq else "Name a model, a --faq sheet, or both."
         )
+    options: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+    options["chat_template_kwargs"] = json_object(chat_template_kwargs, "--chat-template-kwargs")
     sheet = matching.load(faq, loading) if faq else None
     writer = loading.load(model) if model and (invent or not faq) else None
     if writer:
@@ -92,14 +99,16 @@ def chat(
         if writer and not answer:
             if found:
                 print("(written by the model, not from the sheet; it may be wrong)")
-            with writer.chat(asked, stream=True, max_tokens=max_tokens, temperature=temperature, seed=seed) as stream:
+            with writer.chat(asked, stream=True, **options) as stream:
                 try:
                     for piece in stream:
                         print(printable(piece), end="", flush=True)
                 except KeyboardInterrupt:  # ends the reply, not the chat
                     stream.close()
-                answer = stream.result().text
-            print()
+                reply = stream.result()
+            print(flush=True)
+            report_unread(reply)
+            answer = reply.text
         if answer:
             history = [*asked, {"role": "assistant", "content": answer}]
         sys.stdout.flush()
@@ -166,6 +175,8 @@ def embed(
     /,
     *data: Data,
     out: Path,
+    prompt_name: str | None = None,
+    truncate: bool = False,
     column: Column = None,
     encoding: Encoding = None,
     loading: Loading = Loading(),
@@ -182,6 +193,10 @@ def embed(
         Files, folders or globs.
     out
         A new .npy file.
+    prompt_name
+        One of the model's prompts, such as query or document, in place of its default one.
+    truncate
+        Read only the start of a text that is too long for the model. Otherwise its windows are pooled.
     """
     import numpy as np
 
@@ -189,7 +204,7 @@ def embed(
 
     out = storage.unused_path(out)
     texts = lmkiln.read_texts(data, column=column, encoding=encoding)
-    vectors = loading.load(model).embed(texts)
+    vectors = loading.load(model).embed(texts, prompt_name=prompt_name, truncate=truncate)
     with storage.replacing(out) as partial, partial.open("wb") as file:
         np.save(file, vectors)
     print(f"Saved {len(vectors):,} vectors of {vectors.shape[1]} values in {out}", file=sys.stderr)

@@ -102,5 +102,23 @@ def printable(text: str) -> str:
     return text.translate(_CONTROLS) if sys.stdout.isatty() else text
 
 
+def json_object(text: str | None, flag: str) -> dict[str, Any]:
+    try:
+        return {**json.loads(text or "{}")}
+    except (ValueError, TypeError):
+        raise lmkiln.UserError(f"{flag} takes a JSON object, with its names in double quotes.") from None
+
+
+def report_unread(reply: "lmkiln.Generation") -> None:
+    """Say what the model did not have before it. A prompt that was cut has been reported already."""
+    from lmkiln.progress import counted
+
+    if reply.messages_dropped:
+        print(f"(The model did not read {counted(reply.messages_dropped, 'earlier message')}.)", file=sys.stderr)
+    if reply.tokens_forgotten:
+        forgotten = counted(reply.tokens_forgotten, "token")
+        print(f"(The context filled up, so the model forgot the oldest {forgotten}.)", file=sys.stderr)
+
+
 def print_json(value: Any) -> None:
     print(json.dumps(value, ensure_ascii=False))

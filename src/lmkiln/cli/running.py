@@ -16,8 +16,10 @@ from lmkiln.cli.common import (
     Name,
     SheetColumns,
     Text,
+    json_object,
     print_json,
     printable,
+    report_unread,
     text_or_stdin,
 )
 
@@ -33,6 +35,9 @@ def generate(
     top_p: float | None = None,
     min_p: float | None = None,
     repetition_penalty: float | None = None,
+    presence_penalty: float | None = None,
+    frequency_penalty: float | None = None,
+    logit_bias: str | None = None,
     stop: Annotated[list[str] | None, Parameter(allow_leading_hyphen=True, json_list=False)] = None,
     seed: int | None = None,
     ignore_eos: bool = False,
@@ -64,6 +69,12 @@ def generate(
         Leave out tokens less likely than this share of the likeliest one.
     repetition_penalty
         Above 1, makes tokens that have occurred less likely.
+    presence_penalty
+        Taken from the logit of each token that is in the reply.
+    frequency_penalty
+        The same, for each time that it is there.
+    logit_bias
+        Added to the logits of token ids, as JSON such as '{"198": -100}'.
     stop
         End before this text. Can be given several times.
     seed
@@ -74,6 +85,7 @@ def generate(
         Read markers that are spelt in the prompt as markers, not as text.
     """
     prompt = text_or_stdin(prompt)
+    biases = json_object(logit_bias, "--logit-bias")
     stream = loading.load(model).stream(
         prompt,
         max_tokens=max_tokens,
@@ -82,6 +94,9 @@ def generate(
         top_p=top_p,
         min_p=min_p,
         repetition_penalty=repetition_penalty,
+        presence_penalty=presence_penalty,
+        frequency_penalty=frequency_penalty,
+        logit_bias={int(token) if token.isdecimal() else -1: bias for token, bias in biases.items()},
         stop=stop,
         seed=seed,
         ignore_eos=ignore_eos,
@@ -89,14 +104,15 @@ def generate(
     )
     if as_json:
         result = stream.result()
-        fields = ("text", "tokens", "finish_reason", "prompt_tokens", "prompt_tokens_cut")
+        fields = ("text", "tokens", "finish_reason", "prompt_tokens", "prompt_tokens_cut", "tokens_forgotten")
         print_json({name: getattr(result, name) for name in fields})
         return
     if sys.stdout.isatty():
         print(prompt, end="", file=sys.stderr, flush=True)
     for piece in stream:
         print(printable(piece), end="", flush=True)
-    print()
+    print(flush=True)
+    report_unread(stream.result())
 
 
 def evaluate(

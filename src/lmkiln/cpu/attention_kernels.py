@@ -90,9 +90,13 @@ def _store(op: Attention, row: int, kv_head: int, key: F32, cached: Real) -> Non
 
 
 @inlined
-def _softmax(scores: F32, count: int, padded: int, scales: tuple[float, F32, F32], cached: Real) -> float:
-    """Replace the first `count` scores by weights and the rest by zeros. Return what to scale their mix by."""
-    query_scale, key_scales, value_scales = scales
+def _softmax(scores: F32, count: int, longest: int, scales: tuple[F32, F32], cached: Real) -> float:
+    """Replace the first `count` scores by weights, and the rest by zeros. Return what to scale their mix by.
+
+    For a cache of pairs, each block of weights becomes int16 at a scale of its own. At one scale for the row, a
+    dominant key would round thousands of small weights to zero, though together they count.
+    """
+    key_scales, value_scales = scales
     paired, last, peaks = holds(cached, "i32"), (count - 1) & -LANES, floats(LOWEST)
     for index in range(0, count, LANES):
         score = load(scores, index) * load(key_scales, index) if paired else load(scores, index)
@@ -100,19 +104,22 @@ def _softmax(scores: F32, count: int, padded: int, scales: tuple[float, F32, F32
             score = where(first_lanes(count - last), score, LOWEST)
         store(scores, index, score)
         peaks = maximum(peaks, score)
-    peak, sums, peaks = largest(peaks), floats(0.0), floats(1e-30)
-    for index in range(0, count, LANES):
-        weights = exp((load(scores, index) - peak) * query_scale)
-        sums += weights
+    clear(scores + (last + LANES), ((longest - 1) & -LANES) - last)
+    peak, sums = largest(peaks), floats(0.0)
+    for start in range(0, longest, BLOCK):
+        peaks = floats(1e-30)
+        for index in range(start, min(count, start + BLOCK), LANES):
+            weights = exp(load(scores, index) - peak)
+            sums += weights
+            if paired:
+                weights *= load(value_scales, index)
+                peaks = maximum(peaks, weights)
+            store(scores, index, weights)
         if paired:
-            weights *= load(value_scales, index)
-            peaks = maximum(peaks, weights)
-        store(scores, index, weights)
-    clear(scores + (last + LANES), padded - last - LANES)
-    if not paired:
-        return 1 / total(sums)
-    _to_shorts(scores, scores, padded, _FULL / largest(peaks))
-    return largest(peaks) / _FULL / total(sums)
+            size, highest = min(BLOCK, longest - start), largest(peaks)
+            _to_shorts(scores + start, scores + start, size, _FULL / highest)
+            scores[start + (size + 1 >> 1)] = highest * (1 / _FULL)
+    return 1 / total(sums)
 
 
 @kernel
@@ -134,7 +141,8 @@ def _attend(op: Attention, row: int, rows: int, kv_head: int, queries: F32, cach
         for head in range(group):
             query = queries + (token * group + head) * size
             _prepare(op, query, row + token, kv_head * group + head, op.q_gain, inverse_root(op.true_head_size))
-            factors[token * group + head] = _to_full_length(query, size) if halving else 1.0
+            if halving:
+                query[size >> 1] = _to_full_length(query, size)
     for block in blocks:
         low, high = max(first, block * BLOCK), min(first + padded, (block + 1) * BLOCK)
         keys, _, scales = _block(op, row, kv_head, block, cached)
@@ -149,13 +157,11 @@ def _attend(op: Attention, row: int, rows: int, kv_head: int, queries: F32, cach
     for token in range(rows):
         seen = fields[token * ROW_FIELDS + END] - first
         for number in range(token * group, (token + 1) * group):
-            factors[number] = _softmax(
-                scores + number * stride, seen, padded, (factors[number], key_scales, value_scales), cached
-            )
+            factors[number] = _softmax(scores + number * stride, seen, end - first, (key_scales, value_scales), cached)
     for block in blocks:
         low, high = max(first, block * BLOCK), min(end, (block + 1) * BLOCK)
         values = _block(op, row, kv_head, block, cached)[1] + (low % BLOCK >> halving) * size
-        left, shape = ((scores + (low - first >> halving), stride, 1), (count, size, high - low + halving >> halving))
+        left, shape = ((scores + (low - first), stride, 1), (count, size, high - low + halving >> halving))
         matmul((mixed, size), left, (values, size), shape, low > first, next_block if high < end else next_half)
     for token in range(rows):
         out = op.out + ((row + token) * op.out_stride + kv_head * group * size)

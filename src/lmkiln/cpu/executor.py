@@ -56,7 +56,7 @@ class CpuExecutor:
             return
         code = storage.source_code("cpu", "formats", "spec.py")
         name = storage.digest(weights.identity, spec, precision, current_target().weight_offset, code)
-        path = storage.cache_folder("weights") / f"{name}.{precision}"
+        path = storage.cache_path("weights", f"{name}.{precision}")
         if not storage.is_cached(path):
             if spec.num_parameters() > _SLOW_TO_PACK:
                 log.info(f"Packing the weights as {precision}. This is done once.")
@@ -94,6 +94,9 @@ class CpuExecutor:
 
     def new_cache(self, capacity: int) -> CpuCache:
         return CpuCache(capacity, self._block_bytes)
+
+    def release_memory(self) -> None:
+        """Each cache has its own memory, which goes with it."""
 
     def embeddings(self, tokens: Sequence[int]) -> np.ndarray:
         check_chunk(self.spec, Chunk(tokens, None, 0), whole=False)

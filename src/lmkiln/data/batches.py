@@ -29,11 +29,22 @@ class Batch(NamedTuple):
             self.tokens[chosen], self.targets[chosen], None if self.segments is None else self.segments[chosen]
         )
 
+    def padded(self, rows: int) -> "Batch":
+        """With at least this many rows. Any new ones count for nothing."""
+        if (missing := rows - len(self.tokens)) <= 0:
+            return self
+        below = ((0, missing), (0, 0))
+        segments = None if self.segments is None else np.pad(self.segments, below, "edge")
+        return Batch(np.pad(self.tokens, below), np.pad(self.targets, below, constant_values=IGNORED), segments)
+
 
 class Batches(Protocol):
     size: int  # tokens in one pass over the data
 
     def at(self, step: int, progress: float) -> Batch: ...
+
+    def passes(self, steps: int) -> float:
+        """How often that many steps read the data."""
 
 
 def windows(text: ScoredText, context: int) -> Batch:
@@ -77,6 +88,9 @@ class TextBatches:
     def _shuffled_starts(self, epoch: int) -> np.ndarray:
         random = np.random.default_rng([self._seed, 0, epoch])
         return random.permutation(self._pieces) * self._context + random.integers(self._context)
+
+    def passes(self, steps: int) -> float:
+        return steps * self._sequences * self._context / self.size
 
     def at(self, step: int, progress: float) -> Batch:
         first, count, length, offset = step * self._sequences, self._sequences, self._context, 0

@@ -86,23 +86,23 @@ def read_corpus(
     limit: int | None = None,
 ) -> Corpus:
     """Reading stops at `deadline` (by `time.monotonic`), or at the size where an earlier read stopped."""
-    folder, name = storage.cache_folder("data"), storage.digest(identity, code_identity())
-    path = folder / f"{name}-{limit}.text"
-    said = folder / f"{storage.digest(name, source.files)}.remarks"
+    name = storage.digest(identity, code_identity())
+    path = storage.cache_path("data", f"{name}-{limit}.text")
+    said = storage.cache_path("data", f"{storage.digest(name, source.files)}.remarks")
     if storage.is_cached(path) and storage.is_cached(said):
         for each in json.loads(storage.read_cached(said)):
             remark(*each)
     else:
-        partial = folder / f"{name}-{time.monotonic_ns()}.text"
+        partial = storage.cache_path("data", f"{name}-{time.monotonic_ns()}.text")
 
         def enough(size: int) -> bool:
             return time.monotonic() > deadline if limit is None else size >= limit
 
         with storage.caching(partial) as writing, writing.open("wb") as file, remarks() as heard:
             size, complete = _write_corpus(file, stream_documents(source), enough, progress)
-        path = path if complete else folder / f"{name}-{size}.text"
+        path = partial.with_name(f"{name}-{limit if complete else size}.text")
         storage.move(partial, path)
-        storage.write_cached(said, json.dumps(heard).encode())
+        storage.write_cached(partial.with_name(said.name), json.dumps(heard).encode())
     corpus = Corpus.open(path)
     if corpus.size < 3:
         names = ", ".join(map(str, source.paths[:3]))

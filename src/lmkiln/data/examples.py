@@ -11,9 +11,11 @@ import xxhash
 
 from lmkiln.data.batches import Batch
 from lmkiln.data.spelling import folded
+from lmkiln.jit.abi import round_up
 from lmkiln.spec import IGNORED
 
 _OPEN_ROWS = 32
+_LENGTH_STEP = 16  # the fused kernels work on whole vectors
 Row = TypeVar("Row")
 
 
@@ -50,12 +52,18 @@ def _fill(rows: Sequence[Sequence[Example]], length: int) -> Batch:
 
 
 def pack(examples: Sequence[Example], length: int) -> Batch:
-    rows = _arrange([len(example.tokens) for example in examples], length)
-    return _fill([[examples[index] for index in row] for row in rows], length)
+    """In rows of `length`, or as long as the longest example needs."""
+    lengths = [len(example.tokens) for example in examples]
+    if max(lengths) > length:
+        length = round_up(max(lengths), _LENGTH_STEP)
+    return _fill([[examples[index] for index in row] for row in _arrange(lengths, length)], length)
 
 
 class ExampleBatches:
-    """Each pass shuffles the examples and takes one of each one's forms: the first in half of the passes."""
+    """Each pass shuffles the examples and takes one of each one's forms: the first in half of the passes.
+
+    An example that is longer than `length` makes its step's rows longer, and fewer.
+    """
 
     def __init__(
         self,
@@ -83,14 +91,27 @@ class ExampleBatches:
         rows = _arrange([len(example.tokens) for example in chosen], self._length)
         return [[chosen[index] for index in rows[row]] for row in random.permutation(len(rows))]
 
-    def _row(self, number: int) -> list[Example]:
+    def _pass_of(self, number: int) -> int:
+        """The pass that holds the row of this number."""
         while self._first_rows[-1] <= number:
             self._first_rows.append(self._first_rows[-1] + len(self._rows(len(self._first_rows) - 1)))
-        epoch = bisect_right(self._first_rows, number) - 1
+        return bisect_right(self._first_rows, number) - 1
+
+    def _row(self, number: int) -> list[Example]:
+        epoch = self._pass_of(number)
         return self._rows(epoch)[number - self._first_rows[epoch]]
 
+    def passes(self, steps: int) -> float:
+        rows = steps * self._sequences
+        epoch = self._pass_of(max(0, rows - 1))
+        first, end = self._first_rows[epoch : epoch + 2]
+        return epoch + (rows - first) / (end - first)
+
     def at(self, step: int, progress: float) -> Batch:
-        return _fill([self._row(step * self._sequences + row) for row in range(self._sequences)], self._length)
+        rows = [self._row(step * self._sequences + row) for row in range(self._sequences)]
+        if all(len(row[0].tokens) <= self._length for row in rows):
+            return _fill(rows, self._length)
+        return pack([example for row in rows for example in row], self._length)
 
 
 def hold_out(

@@ -145,7 +145,10 @@ def read_answered(source: Source, columns: Columns) -> Answered:
             unusable.append(table)
             continue
         meaning = f"questions in {pair[0]!r}, {'labels' if labels else 'answers'} in {pair[1]!r}"
-        rows.extend(cells for _, cells in _filled(table, pair, meaning, rows))
+        context = columns.find(table, "context") if columns.context else None  # only one that the user names
+        meaning += f", context in {context!r}" if context else ""
+        for row, (question, answer) in _filled(table, pair, meaning, rows):
+            rows.append([f"{question}\n\n{table.text(row, context).strip()}".strip() if context else question, answer])
     _usable(source, rows, unusable)
     return Answered([row[0] for row in rows], [row[1] for row in rows], labels)
 

@@ -49,7 +49,7 @@ def count_letters(corpus: Corpus) -> int:
 
 def train_tokenizer(corpus: Corpus, among: np.ndarray, size: int) -> Tokenizer:
     """From an even sample of the passages, large enough to count this many merges reliably."""
-    path = storage.cache_folder("data") / f"{storage.digest(corpus.path.name, _digest(among), size)}.tokenizer"
+    path = storage.cache_path("data", f"{storage.digest(corpus.path.name, _digest(among), size)}.tokenizer")
     if not storage.is_cached(path):
         sample = corpus.spread(among, min(1.0, max(2e6, size * _SAMPLE_BYTES_PER_ID) / corpus.size), run=8)
         text = b"".join(corpus.read(sample)).replace(END, b"\n").decode()
@@ -68,7 +68,7 @@ def training_tokens(
     """The passages' ids one after another, with the end marker after each document."""
     dtype = np.uint16 if tokenizer.size <= 1 << 16 else np.uint32
     name = storage.digest(corpus.path.name, _digest(among), tokenizer.to_json(), tokenizer.markers, code_identity())
-    path = storage.cache_folder("data") / f"{name}.tokens"
+    path = storage.cache_path("data", f"{name}.tokens")
     ends, start = tokenizer.markers.ends, tokenizer.start
     between = list(dict.fromkeys([*ends[:1], start]))
 

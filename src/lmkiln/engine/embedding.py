@@ -1,12 +1,94 @@
 """One vector for each text, the same whatever other texts are read with it."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
+from lmkiln.checkpoint import Pooling
 from lmkiln.engine.reading import read, runs_that_fit
 from lmkiln.engine.scheduler import Scheduler
+from lmkiln.errors import UserError
 from lmkiln.executor import Chunk
+from lmkiln.tokenizer import LONGEST_PROMPT, Tokenizer
+
+Windows = list[list[int]]  # of one text: as a rule, one
+
+
+class Embedded(NamedTuple):
+    vectors: np.ndarray  # (texts, dimensions)
+    tokens: int  # that the model read
+
+
+class Splitter:
+    """Texts as ids, in windows that fit the model. Each has the tokenizer's special tokens and the prompt."""
+
+    def __init__(self, tokenizer: Tokenizer, pooling: Pooling, context: int, prompt_name: str | None = None) -> None:
+        self._tokenizer, self._prompt = tokenizer, pooling.prompt(prompt_name)
+        self.limit = min(pooling.max_tokens or context, context)
+        prompt = tokenizer.encode(self._prompt) if self._prompt else []
+        self._opening, self._closing = tokenizer.frame[0] + prompt, tokenizer.frame[1]
+        self.unpooled = len(self._opening) if prompt and not pooling.include_prompt else 0  # first tokens
+        if len(self._opening) + len(self._closing) >= self.limit:
+            raise UserError(f"This model's prompt leaves no room for a text in its {self.limit} tokens.")
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Each text whole, however long."""
+        if any(len(text) > LONGEST_PROMPT for text in texts):
+            raise UserError(f"A text has over {LONGEST_PROMPT:,} characters, which is the limit.")
+        encoded = self._tokenizer.encode_all([self._prompt + text for text in texts], framed=True)
+        return [ids or [self._tokenizer.start] for ids in encoded]
+
+    def cut(self, ids: list[int], limit: int) -> list[int]:
+        """A text's start, with its closing tokens."""
+        return ids if len(ids) <= limit else ids[: limit - len(self._closing)] + self._closing
+
+    def split(self, ids: list[int]) -> Windows:
+        """As few windows as will hold the text, of equal length."""
+        if len(ids) <= self.limit:
+            return [ids]
+        # A prompt's last space may have merged with the text's first word, and ids may come with no frame.
+        start = next((at for at, token in enumerate(self._opening) if ids[at] != token), len(self._opening))
+        closing = self._closing if ids[len(ids) - len(self._closing) :] == self._closing else []
+        body = ids[start : len(ids) - len(closing)]
+        count = -(-len(body) // (self.limit - start - len(closing)))
+        bounds = [len(body) * part // count for part in range(count + 1)]
+        return [ids[:start] + body[first:end] + closing for first, end in pairwise(bounds)]
+
+
+def embed(scheduler: Scheduler, texts: Sequence[Windows], mode: str, unpooled: int = 0) -> Iterator[np.ndarray]:
+    """Vectors for the texts in order, some at a time. A text's windows are pooled in their turn."""
+    counts = np.array(list(map(len, texts)))
+    ends, done, waiting = np.cumsum(counts), 0, list[np.ndarray]()
+    ready = 0  # windows so far
+    for vectors in _embed_windows(scheduler, [window for text in texts for window in text], mode, unpooled):
+        waiting.append(vectors)
+        ready += len(vectors)
+        whole = int(np.searchsorted(ends, ready, side="right"))
+        if whole > done:
+            rows, used = np.concatenate(waiting), int(counts[done:whole].sum())
+            waiting = [rows[used:]]
+            if used == whole - done:
+                yield rows[:used]
+            else:
+                yield _pooled(rows, counts[done:whole].tolist(), "max" if mode == "max" else "mean")
+            done = whole
+
+
+def _embed_windows(scheduler: Scheduler, windows: Windows, mode: str, unpooled: int) -> Iterator[np.ndarray]:
+    """Nothing is padded."""
+    for start, end in runs_that_fit([(len(window),) for window in windows], (scheduler.max_rows,)):
+        some = windows[start:end]
+        lengths = [max(1, len(window) - unpooled) for window in some]
+        if len(some[0]) > scheduler.max_rows:
+            states = np.concatenate(list(read(scheduler, some[0], len(some[0]) - lengths[0], hidden=True)))
+            vectors = _pooled(states, lengths, mode)
+        else:
+            chunks = [Chunk(window, None, length) for window, length in zip(some, lengths, strict=True)]
+            with scheduler.exclusive() as executor:
+                vectors = _pooled(executor.run(chunks, hidden=True), lengths, mode)
+        yield vectors
 
 
 def _pooled(states: np.ndarray, lengths: Sequence[int], mode: str) -> np.ndarray:
@@ -16,17 +98,3 @@ def _pooled(states: np.ndarray, lengths: Sequence[int], mode: str) -> np.ndarray
     reduce = np.maximum.reduce if mode == "max" else np.add.reduce
     pooled = np.stack([reduce(states[end - length : end]) for end, length in zip(ends.tolist(), lengths, strict=True)])
     return pooled if mode == "max" else pooled / np.array(lengths, np.float32)[:, None]
-
-
-def embed(scheduler: Scheduler, texts: Sequence[Sequence[int]], mode: str) -> Iterator[np.ndarray]:
-    """Vectors for the texts in order, some at a time. Nothing is padded."""
-    for start, end in runs_that_fit([(len(text),) for text in texts], (scheduler.max_rows,)):
-        some, lengths = texts[start:end], [len(text) for text in texts[start:end]]
-        if lengths[0] > scheduler.max_rows:
-            vectors = _pooled(np.concatenate(list(read(scheduler, some[0], hidden=True))), lengths, mode)
-        else:
-            with scheduler.exclusive() as executor:
-                vectors = _pooled(
-                    executor.run([Chunk(text, None, len(text)) for text in some], hidden=True), lengths, mode
-                )
-        yield vectors

@@ -3,25 +3,18 @@
 from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
+from lmkiln.engine.logprobs import Logprobs, TokenScore
 from lmkiln.engine.lookup import Lookup
-from lmkiln.engine.sampler import Sampler, log_normalisers
+from lmkiln.engine.sampler import Sampler
 from lmkiln.engine.stopping import StopFilter
 from lmkiln.executor import SequenceCache
 from lmkiln.tokenizer import TextStream
 
 FinishReason = Literal["stop", "length"]
-
-
-class TokenScore(NamedTuple):
-    """Natural logs of the model's own probabilities, before any sampling setting."""
-
-    token: int
-    logprob: float
-    top: list[tuple[int, float]]  # the likeliest tokens at this place, best first
 
 
 @dataclass(frozen=True)
@@ -32,19 +25,17 @@ class Generation:
     prompt_tokens: int
     prompt_tokens_cut: int  # from the prompt's start, to fit the context
     scores: list[TokenScore]  # for each new token, if `logprobs` was set
+    messages_dropped: int = 0  # of a chat's history, which the model did not read
+    tokens_forgotten: int = 0  # the oldest ones, which left the context while the reply was written
 
     def __str__(self) -> str:
         return self.text
 
 
-def score_token(logits: np.ndarray, token: int, top: int) -> TokenScore:
-    logs, top = logits - log_normalisers(logits[None]), min(top, len(logits))
-    best = np.argpartition(-logs, top - 1)[:top] if top else ()
-    ranked = sorted(((int(index), float(logs[index])) for index in best), key=lambda pair: (-pair[1], pair[0]))
-    return TokenScore(token, float(logs[token]), ranked)
-
-
 class Request:
+    """With `keep_first`, the prompt's first token stays when others are cut: a model that was trained with a BOS
+    token rests its attention on it, and writes nonsense without."""
+
     def __init__(
         self,
         prompt: list[int],
@@ -55,31 +46,48 @@ class Request:
         decoder: TextStream,
         stops: StopFilter,
         logprobs: int | None = None,
+        keep_first: bool = False,
+        messages_dropped: int = 0,
     ) -> None:
-        self.window = prompt[-context:]  # the tokens that the model sees
-        self.capacity = min(context, len(self.window) + max_tokens)
+        self._context, self._kept = context, int(keep_first)
+        self.prompt_tokens, self.prompt_tokens_cut = len(prompt), max(0, len(prompt) - context)
+        self.messages_dropped, self.tokens_forgotten = messages_dropped, 0
+        self.window = prompt[: self._kept] + prompt[self._kept + self.prompt_tokens_cut :]  # what the model sees
+        self.most_cached = min(context, len(self.window) + max_tokens)
         self.lookup = Lookup(self.window)
         self.cache: SequenceCache | None = None
-        self.prompt_tokens, self.prompt_tokens_cut = len(prompt), len(prompt) - len(self.window)
         self.tokens: list[int] = []
-        self.scores: list[TokenScore] = []
+        self.logprobs = None if logprobs is None else Logprobs(logprobs)
         self.pieces: deque[str] = deque()  # text that nobody has taken yet
         self.finish_reason: FinishReason | None = None if max_tokens else "length"
         self.error: Exception | None = None
         self.done = not max_tokens  # set last, so that another thread sees all the rest first
-        self._max_tokens, self._ends, self._logprobs = max_tokens, ends, logprobs
+        self._max_tokens, self._ends = max_tokens, ends
         self._sampler, self._decoder, self._stops = sampler, decoder, stops
         self._text: list[str] = []
+
+    def slide(self) -> None:
+        """Forget the older half of a window that has outgrown the context.
+
+        Every cached key has seen the tokens that go, so the rest is read again. Dropping half at once makes that
+        one token read for each token written.
+        """
+        assert self.cache is not None
+        count = len(self.window) - max(self._context // 2, self._kept + 1)
+        self.cache.length = 0
+        del self.window[self._kept : self._kept + count]
+        self.tokens_forgotten += count
 
     def advance(self, logits: np.ndarray) -> None:
         """Take the next token from the logits after the window."""
         token = self._sampler.draw(logits)
-        if self._logprobs is not None:
-            self.scores.append(score_token(logits, token, self._logprobs))
+        if self.logprobs is not None:
+            self.logprobs.add(token, logits)
         self.tokens.append(token)
         self.window.append(token)
         ended = token in self._ends
-        piece = "" if ended else self._stops.add(self._decoder.add(token))
+        text = "" if ended else self._decoder.add(token)
+        piece = self._stops.add(text + self._stops.stand_ins.get(token, ""))
         if ended or self._stops.stopped:
             self.finish_reason = "stop"
         elif len(self.tokens) >= self._max_tokens:
@@ -102,5 +110,13 @@ class Request:
         if self.error:
             raise self.error
         assert self.finish_reason
-        counts = (self.prompt_tokens, self.prompt_tokens_cut)
-        return Generation("".join(self._text), self.tokens, self.finish_reason, *counts, self.scores)
+        return Generation(
+            text="".join(self._text),
+            tokens=self.tokens,
+            finish_reason=self.finish_reason,
+            prompt_tokens=self.prompt_tokens,
+            prompt_tokens_cut=self.prompt_tokens_cut,
+            scores=[] if self.logprobs is None else list(self.logprobs.scores()),
+            messages_dropped=self.messages_dropped,
+            tokens_forgotten=self.tokens_forgotten,
+        )

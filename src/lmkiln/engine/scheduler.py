@@ -1,21 +1,25 @@
 """Continuous batching: requests join and leave between steps, and long prompts are read in chunks.
 
-There is no thread of its own. Whoever waits for a reply runs the next step, for everybody.
+Whoever waits for a reply runs the next step, for everybody. A step has three parts: schedule, run and update.
 """
 
 import threading
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from lmkiln.engine.prefixes import SHORTEST_PREFIX, Entry, Prefixes, shared_length
+import numpy as np
+
+from lmkiln.engine.batch import Batch, Group
 from lmkiln.engine.request import Request
 from lmkiln.executor import Chunk, Executor
+from lmkiln.processes import watch_forks
 
-MAX_BATCH = 64
-_RUNNING_CACHE_BYTES = 4 << 30  # a request waits for room, unless it would run alone
 _PREFIX_CACHE_BYTES = 128 << 20
 _ROWS_BESIDE_DECODING = 256  # so that a long prompt does not stall the replies under way
+_OLDEST_PROMPTS_SHARE = 1 / 4  # of a step's rows, so that a stream of short prompts cannot starve a long one
+
+Scheduled = tuple[Request, Chunk, list[int]]  # with the guessed tokens that end the chunk
 
 
 class Scheduler:
@@ -23,34 +27,64 @@ class Scheduler:
         self._executor, spec = executor, executor.spec
         self._context, self.max_rows = spec.context, executor.max_rows
         self.choices = min(spec.vocab_size, spec.output_vocab_size)  # only what the model can read back
-        self.max_batch = MAX_BATCH
         self._guess_cost = executor.extra_token_cost if prompt_lookup else float("inf")
-        self.token_limit = _RUNNING_CACHE_BYTES // executor.cache_bytes_per_token
-        self.prefixes = Prefixes(executor)
+        self.batch = Batch(executor)
         self.keep_prefixes(_PREFIX_CACHE_BYTES if prefix_cache else 0)
-        self.waiting: deque[Request] = deque()
-        self.running: list[Request] = []
-        self._stepping = threading.Lock()
+        self._groups: list[Group] = []  # any thread appends, and only the stepping one removes
+        self._set_up_threading()
+        watch_forks(self)
+
+    def _set_up_threading(self) -> None:
+        self._stepping = threading.RLock()  # for its `release`, which knows the owner
         self._turnstile = threading.Lock()  # without it, a thread that steps in a loop would starve `exclusive`
+        self._stand_in = ThreadPoolExecutor(1, "lmkiln-step")
+        self._main_thread = threading.main_thread().ident
+
+    def after_fork(self) -> None:
+        """Another thread may have been in the middle of a step, and nobody here waits for its replies."""
+        self._set_up_threading()
+        self._main_thread = threading.get_ident()
+        self.batch.restart()
+        self._groups = [group for group in self._groups if group.thread == self._main_thread]
 
     def keep_prefixes(self, size: int) -> None:
         """Keep this many bytes of finished replies' caches."""
-        self.prefixes.token_limit = -(-size // self._executor.cache_bytes_per_token)
+        self.batch.prefixes.token_limit = size // self._executor.cache_bytes_per_token
 
-    def submit(self, request: Request) -> None:
-        self.waiting.append(request)
+    @property
+    def busy(self) -> bool:
+        return bool(self._groups)
 
-    def step(self) -> None:
-        """Run one step, or wait a moment for the thread that is running one."""
-        with self._turnstile:
-            if not self._stepping.acquire(timeout=0.002):
-                return
+    @property
+    def waiting(self) -> int:
+        return sum(len(group.waiting) for group in self._groups[:])
+
+    def submit(self, requests: Iterable[Request]) -> Group:
+        group = Group(requests)
+        self._groups.append(group)
+        return group
+
+    def step(self, own: Group | None = None) -> None:
+        """Run one step, or wait a moment for the thread that is running one. `own` is what the caller waits for.
+
+        Python runs signal handlers in the main thread, so any line there may raise an exception that is meant for
+        its caller alone. That thread therefore steps only for its own group, and otherwise has a stand-in do it.
+        """
+        in_main = threading.get_ident() == self._main_thread
         try:
-            if self.waiting:
-                self._admit()
-            self._run()
+            with self._turnstile:
+                if not self._stepping.acquire(timeout=0.002):
+                    return
+            groups = self._groups[:]
+            if not in_main or groups == [own]:
+                self._step(groups, raising=in_main)
+                return
         finally:
-            self._stepping.release()
+            try:  # noqa: SIM105  # `suppress` would leave a moment for a signal to come before the release
+                self._stepping.release()
+            except RuntimeError:
+                pass
+        self._stand_in.submit(self.step).result()
 
     @contextmanager
     def exclusive(self) -> Iterator[Executor]:
@@ -58,76 +92,92 @@ class Scheduler:
         with self._turnstile, self._stepping:
             yield self._executor
 
-    def _admit(self) -> None:
-        self._retire()
-        while self.waiting and len(self.running) < self.max_batch:
-            request = self.waiting[0]
-            if not request.done and request not in self.running:  # Ctrl-C may have come just after it joined
-                used = sum(other.capacity for other in self.running)
-                if (used and used + request.capacity > self.token_limit) or self._follows(request):
-                    return
-                try:
-                    known = [Entry(other.window, other.cache, 0) for other in self.running if other.cache]
-                    request.cache = self.prefixes.cache_for(request.window, request.capacity, known)
-                except Exception as error:
-                    request.fail(error)
-                self.running.append(request)
-            self.waiting.popleft()
-
-    def _follows(self, request: Request) -> bool:
-        """Whether another request is still reading a long prefix that this one could then copy."""
-        return bool(self.prefixes.token_limit) and any(
-            shared_length(other.window, request.window) - other.cache.length > 4 * SHORTEST_PREFIX
-            for other in self.running
-            if other.cache and not other.tokens
-        )
-
-    def _run(self) -> None:
-        chunks: list[Chunk] = []
-        sampling: list[tuple[Request, list[int]]] = []
-        decoding = bool(self.running and self.running[0].tokens)
-        spare = (_ROWS_BESIDE_DECODING if decoding else self.max_rows) - len(self.running)
-        least_chance = self._guess_cost * len(self.running)  # a guess delays everyone, and helps one
-        for request in self.running:
-            cache, window = request.cache, request.window
-            if request.done or cache is None:
-                continue
-            if len(window) > self._context:
-                # Every cached key has seen the tokens that go, so the rest is read again. Dropping half
-                # at once makes that one token read for each token written.
-                del window[: len(window) - self._context // 2]
-                cache.length = 0
-            elif cache.length >= len(window):
-                cache.length = len(window) - 1  # guesses were wrong, or Ctrl-C came before the sampling
-            tokens, guesses = window[cache.length : cache.length + 1 + spare], []
-            last = cache.length + len(tokens) == len(window)
-            if least_chance < 1 and request.tokens and len(tokens) == 1 and last:
-                guesses = request.lookup.guess(request.tokens, least_chance, min(spare, request.capacity - len(window)))
-            spare -= len(tokens) + len(guesses) - 1
-            chunks.append(Chunk(tokens + guesses, cache, last + len(guesses)))
-            if last:
-                sampling.append((request, guesses))
+    def _step(self, groups: list[Group], raising: bool) -> None:
+        """An error fails the requests that it concerns. If `raising`, they are all the caller's, who gets it now."""
+        joining = any([group.waiting for group in groups])  # noqa: C419  # a list is quicker, at every token
         try:
-            logits = self._executor.run(chunks)[:, : self.choices] if chunks else None
+            if joining:
+                self.batch.retire()
+                self.batch.admit(groups)
+            if scheduled := self._schedule():
+                logits = self._executor.run([chunk for _, chunk, _ in scheduled])
+                self._update(scheduled, logits[:, : self.choices], raising)
         except Exception as error:
-            for request in self.running:
-                request.fail(error)
-        else:
-            row = 0
-            for request, guesses in sampling:
-                try:
-                    for place in range(len(guesses) + 1):
-                        request.advance(logits[row + place])  # type: ignore[index]
-                        if request.done or place == len(guesses) or request.tokens[-1] != guesses[place]:
-                            break
-                except Exception as error:
+            for request in self.batch.running:
+                if not request.done:
                     request.fail(error)
-                row += len(guesses) + 1
-        self._retire()
+            if raising:
+                raise
+        finally:
+            if self.batch.retire() or joining or not self.batch.running:
+                self._drop_finished(groups)
 
-    def _retire(self) -> None:
-        for request in [request for request in self.running if request.done]:
-            if request.cache is not None and request.error is None:
-                self.prefixes.keep(Entry(request.window, request.cache, len(request.window) - len(request.tokens)))
-            request.cache = None
-            self.running.remove(request)
+    def _schedule(self) -> list[Scheduled]:
+        """A token and any guesses for each reply under way, and the rows that are left for prompts."""
+        decoding: list[Request] = []
+        prefilling: list[Request] = []
+        for request in list(self.batch.running):
+            if request.cache is not None and not request.done:
+                if len(request.window) > self._context:
+                    request.slide()
+                elif len(request.window) > request.cache.capacity:
+                    self.batch.grow(request)  # takes caches only from this request and from later ones
+            cache, window = request.cache, request.window
+            if cache is None or request.done:
+                continue
+            if cache.length >= len(window):
+                cache.length = len(window) - 1  # guesses were wrong, or Ctrl-C came before the sampling
+            (decoding if request.tokens and cache.length + 1 == len(window) else prefilling).append(request)
+
+        scheduled: list[Scheduled] = []
+        spare = (_ROWS_BESIDE_DECODING if decoding else self.max_rows) - len(decoding)
+        least_chance = self._guess_cost * len(self.batch.running)  # a guess delays everyone, and helps one
+        for request in decoding:
+            guesses: list[int] = []
+            if least_chance < 1 and request.cache is not None:
+                room = min(request.most_cached, request.cache.capacity) - len(request.window)
+                guesses = request.lookup.guess(request.tokens, least_chance, min(spare, room))
+                spare -= len(guesses)
+            scheduled.append((request, Chunk([request.window[-1], *guesses], request.cache, 1 + len(guesses)), guesses))
+        return scheduled + _prefill_chunks(prefilling, spare) if prefilling else scheduled
+
+    def _update(self, scheduled: list[Scheduled], logits: np.ndarray, raising: bool) -> None:
+        """Sample each request's next token, and go on for as long as its guesses were right."""
+        row = 0
+        for request, chunk, guesses in scheduled:
+            try:
+                for place in range(chunk.outputs):
+                    request.advance(logits[row + place])
+                    if request.done or place == len(guesses) or request.tokens[-1] != guesses[place]:
+                        break
+            except Exception as error:
+                if raising:
+                    raise
+                request.fail(error)
+            row += chunk.outputs
+
+    def _drop_finished(self, groups: list[Group]) -> None:
+        seated = set(self.batch.running.values())
+        for group in groups:
+            if not group.waiting and group not in seated:
+                self._groups.remove(group)
+        if not self._groups:
+            self._executor.release_memory()
+
+
+def _prefill_chunks(requests: list[Request], rows: int) -> list[Scheduled]:
+    """Share out rows between prompts, which come oldest first. The one with the least left to read is served first."""
+    unread = {request: len(request.window) - request.cache.length for request in requests if request.cache}
+    shares = dict.fromkeys(unread, 0)
+    shares[requests[0]] = min(unread[requests[0]], int(rows * _OLDEST_PROMPTS_SHARE))
+    rows -= shares[requests[0]]
+    for request in sorted(unread, key=unread.__getitem__):
+        more = min(rows, unread[request] - shares[request])
+        shares[request], rows = shares[request] + more, rows - more
+    scheduled: list[Scheduled] = []
+    for request, count in shares.items():
+        if count:
+            start = len(request.window) - unread[request]
+            chunk = Chunk(request.window[start : start + count], request.cache, int(count == unread[request]))
+            scheduled.append((request, chunk, []))
+    return scheduled

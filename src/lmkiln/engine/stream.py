@@ -1,10 +1,23 @@
-"""A reply as an iterator of text."""
+"""Waiting for replies: one as an iterator of text, or many as a list."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 from lmkiln.engine.request import Generation, Request
 from lmkiln.engine.scheduler import Scheduler
+
+
+def complete(scheduler: Scheduler, requests: Sequence[Request]) -> list[Generation]:
+    """Write the replies as one batch. They end if the caller is interrupted."""
+    try:
+        group = scheduler.submit(requests)
+        for request in requests:
+            while not request.done:
+                scheduler.step(group)
+        return [request.result() for request in requests]
+    finally:
+        for request in requests:
+            request.cancel()
 
 
 class Stream(Iterator[str]):
@@ -12,12 +25,12 @@ class Stream(Iterator[str]):
 
     def __init__(self, scheduler: Scheduler, request: Request) -> None:
         self._scheduler, self._request = scheduler, request
-        scheduler.submit(request)
+        self._group = scheduler.submit([request])
 
     def __next__(self) -> str:
         request = self._request
         while not (request.pieces or request.done):
-            self._scheduler.step()
+            self._scheduler.step(self._group)
         if request.pieces:
             return request.pieces.popleft()
         if request.error:
@@ -27,7 +40,7 @@ class Stream(Iterator[str]):
     def result(self) -> Generation:
         """The whole reply, once it is finished."""
         while not self._request.done:
-            self._scheduler.step()
+            self._scheduler.step(self._group)
         return self._request.result()
 
     def close(self) -> None:

@@ -27,8 +27,8 @@ def open_checkpoint(name: str | PathLike[str]) -> Checkpoint:
         if not (path / "config.json").exists():
             raise UserError(f"{name} holds no model: it has neither {checkpoint.MANIFEST} nor config.json.")
         return huggingface.read_folder(path, str(name))
-    if hub.is_id(name):
-        return huggingface.read_folder(hub.fetch(str(name)), str(name))
+    if hub_id := hub.full_id(name):
+        return huggingface.read_folder(hub.fetch(hub_id), hub_id)
     raise UserError(f"There is no model at {name}. Name a folder, a .gguf file, or a hub id such as owner/name.")
 
 

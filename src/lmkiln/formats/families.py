@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from lmkiln.errors import UserError, validated
+from lmkiln.formats.settings import Settings
 from lmkiln.spec import Spec
-
-Config = Mapping[str, Any]
 
 _ACTIVATIONS = {
     "gelu": "gelu",
@@ -57,62 +56,88 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "rope_interleaved": (False,),
     "partial_rotary_factor": (1,),
     "position_embedding_type": ("absolute",),
+    "auto_map": (),  # the model's own code, which may compute anything
 }
+# These concern training, other heads, a runtime's memory and speed, or what the tensors' shapes say anyway.
+_HARMLESS = r"""
+    architectures (torch_)?dtype .*dropout.* .*_pdrop initializer_range gradient_checkpointing use_cache return_dict
+    output_(attentions|hidden_states|past) torchscript use_bfloat16 tf_legacy_loss chunk_size_feed_forward
+    attn_implementation use_flash_attention(_2)? pretraining_tp reorder_and_upcast_attn tie_encoder_decoder
+    id2label label2id num_labels problem_type finetuning_task task_specific_params summary_.* pooler_.* prefix
+    n_ctx n_special predict_special_tokens directionality type_vocab_size is_llama_config transformers\.js_config
+    (pad|sep|cls|unk|mask|decoder_start)_token_id tokenizer_class max_window_layers
+"""
 FAMILIES = ("gpt2", "llama", "qwen2", "qwen3", "bert")
 
 
-def refuse_settings(config: Config, fixed: Mapping[str, tuple[Any, ...]], source: object) -> None:
-    for key, allowed in fixed.items():
-        if config.get(key) is not None and config[key] not in allowed:
-            raise UserError(f"{source} sets {key} to {str(config[key])[:80]}, which lmkiln does not implement.")
-
-
-def _read_keys(config: Config, keys: Mapping[str, tuple[str, Any]]) -> dict[str, Any]:
+def _read_keys(config: Settings, keys: Mapping[str, tuple[str, Any]]) -> dict[str, Any]:
     values = {ours: config.get(theirs, default) for ours, (theirs, default) in keys.items()}
     return {name: value for name, value in values.items() if value is not None}
 
 
-def spec_from_config(config: Config, source: object) -> Spec:
+def spec_from_config(config: Settings) -> Spec:
+    """It refuses every key that neither it nor the caller before it has read."""
     family = config.get("model_type")
     if family not in FAMILIES:
-        raise UserError(f"{source} has model_type {family!r}. lmkiln runs these: {', '.join(FAMILIES)}.")
-    refuse_settings(config, _FIXED, source)
-    if family in ("gpt2", "bert"):
-        key, default = ("activation_function", "gelu_new") if family == "gpt2" else ("hidden_act", "gelu")
-        refuse_settings(config, {key: tuple(_ACTIVATIONS), "is_decoder": (False, family == "gpt2")}, source)
-        settings = _CLASSIC | {"mlp": _ACTIVATIONS[config.get(key, default)]}
-        settings |= _read_keys(config, _GPT2_KEYS if family == "gpt2" else _BERT_KEYS)
-        if family == "bert":
-            settings |= {"causal": False, "residual": "post_norm"}
-        return validated(Spec, settings, "model")
+        raise UserError(f"{config.source} has model_type {family!r}. lmkiln runs these: {', '.join(FAMILIES)}.")
+    config.require(_FIXED)
+    spec = _classic_spec(config, family) if family in ("gpt2", "bert") else _llama_spec(config, family)
+    config.finish(_HARMLESS)
+    return spec
 
-    layer_types = [kind for kind in config.get("layer_types") or [] if kind != "full_attention"]
-    refuse_settings({**config, "layer_types": layer_types}, {"hidden_act": ("silu",), "layer_types": ([],)}, source)
-    biased = bool(config.get("attention_bias")) and family != "qwen2"
+
+def _classic_spec(config: Settings, family: str) -> Spec:
+    if family == "bert":
+        config.require({"is_decoder": (False,), "is_causal": (False,)})
+        config.get("tie_word_embeddings")  # of a head that we leave out
+        settings = _read_keys(config, _BERT_KEYS) | {"causal": False, "residual": "post_norm"}
+        activation = config.choice("hidden_act", _ACTIVATIONS, "gelu")
+    else:
+        config.get("is_decoder")  # it always is one
+        # transformers also takes the common names for GPT-2's sizes, and lets them win.
+        aliases = {ours: _COMMON_KEYS[ours] for ours in ("context", "layers", "width", "heads")}
+        settings = _read_keys(config, _GPT2_KEYS) | _read_keys(config, aliases)
+        settings["causal"] = config.get("is_causal", True)
+        activation = config.choice("activation_function", _ACTIVATIONS, "gelu_new")
+    return validated(Spec, _CLASSIC | settings | {"mlp": _ACTIVATIONS[activation]}, "model")
+
+
+def _llama_spec(config: Settings, family: str) -> Spec:
+    config.require({"hidden_act": ("silu", "swish"), "use_mrope": (False,)})
+    config.get("is_decoder")
+    # transformers' Qwen2 has its own biases, and its Qwen3 none in the MLP, whatever these two say.
+    biased, mlp_biased = bool(config.get("attention_bias")) and family != "qwen2", bool(config.get("mlp_bias"))
     settings = {"head_size": 128} if family == "qwen3" else {}
     settings |= _read_keys(config, _LLAMA_KEYS) | {
+        "causal": config.get("is_causal", True),
         "qk_norm": family == "qwen3",
         "qkv_bias": biased or family == "qwen2",
         "out_bias": biased,
-        "mlp_bias": family == "llama" and bool(config.get("mlp_bias")),
+        "mlp_bias": mlp_biased and family == "llama",
     }
-    rotary = {"rope_theta": config.get("rope_theta", 10_000.0)}
-    rotary |= config.get("rope_scaling") or config.get("rope_parameters") or {}
+    scaling, parameters = config.get("rope_scaling"), config.get("rope_parameters")
+    original = config.get("original_max_position_embeddings")
+    rotary = Settings(
+        {"rope_theta": config.get("rope_theta", 10_000.0)}
+        | (scaling or parameters or {})
+        | ({"original_max_position_embeddings": original} if original else {}),
+        f"The rotary scaling in {config.source}",
+    )
     spec = validated(Spec, settings | {"rotary_base": rotary["rope_theta"]}, "model")
-    return scale_rotary(spec, rotary, source)
+    config.choice("layer_types", [["full_attention"] * len(config.get("layer_types", ()))])
+    if config.get("sliding_window", spec.context) < spec.context and family == "llama":  # Qwen's needs its switch
+        config.choice("sliding_window", ())
+    return scale_rotary(spec, rotary)
 
 
-def scale_rotary(spec: Spec, scaling: Config, source: object) -> Spec:
+def scale_rotary(spec: Spec, scaling: Settings) -> Spec:
     """Every supported kind of scaling comes down to a divisor for each frequency, and a gain."""
-    kind = scaling.get("rope_type", scaling.get("type", "default"))
     kinds = ("default", "linear", "llama3", "yarn", "longrope")
-    fixed = {"rope_type": kinds, "partial_rotary_factor": (1,), "mscale": (), "mscale_all_dim": ()}
-    refuse_settings({**scaling, "rope_type": kind}, fixed, source)
-    if kind == "default":
-        return spec
+    kind = scaling.choice("rope_type", kinds, scaling.choice("type", kinds, "default"))
+    scaling.require({"partial_rotary_factor": (1,)})
     index = np.arange(spec.head_size // 2)
     original = scaling.get("original_max_position_embeddings") or spec.context
-    factor, gain = scaling.get("factor") or spec.context / original, scaling.get("attention_factor")
+    factor, gain = scaling.get("factor") or spec.context / original, 1.0
     slowed = np.ones(len(index))  # how far each frequency goes from as it was to divided by `factor`
     if kind == "llama3":
         turns = original / (2 * pi * spec.rotary_base ** (index / len(index)))
@@ -125,12 +150,15 @@ def scale_rotary(spec: Spec, scaling: Config, source: object) -> Spec:
             low, high = np.floor(low), np.ceil(high)
         low, high = max(low, 0), min(high, spec.head_size - 1)
         slowed = np.clip((index - low) / max(high - low, 1e-3), 0, 1)
-        gain = gain or 1 + 0.1 * log(max(factor, 1))
-    divisors = list(1 / (1 - slowed + slowed / factor))
+        gain = scaling.get("attention_factor", 1 + 0.1 * log(max(factor, 1)))
+    divisors = 1 / (1 - slowed + slowed / factor)
     if kind == "longrope":  # only the form that does not change with the length of the text
-        refuse_settings(scaling, {"long_factor": (scaling["short_factor"],)}, source)
-        divisors, gain = scaling["short_factor"], gain or (1 + log(max(factor, 1)) / log(original)) ** 0.5
-    return spec.replace(rotary_divisors=divisors, rotary_gain=gain or 1.0)
+        divisors = np.array(scaling.choice("long_factor", [scaling["short_factor"]], scaling["short_factor"]))
+        gain = scaling.get("attention_factor", (1 + log(max(factor, 1)) / log(original)) ** 0.5)
+    scaling.finish("finetuned")
+    if kind == "default":
+        return spec
+    return spec.replace(rotary_divisors=list(divisors * (spec.rotary_divisors or 1)), rotary_gain=gain)
 
 
 def stock_family(spec: Spec) -> str:

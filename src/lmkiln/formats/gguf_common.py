@@ -4,7 +4,6 @@ import numpy as np
 
 from lmkiln.formats import names
 from lmkiln.spec import Spec
-from lmkiln.tokenizer import GPT2_PATTERN, WORD_PATTERN
 
 ARCHITECTURES = {"gpt2": names.GGUF_GPT2} | dict.fromkeys(("llama", "qwen2", "qwen3"), names.GGUF_LLAMA)
 
@@ -19,15 +18,9 @@ SIZE_KEYS = {
     "head_size": "attention.key_length",
 }
 
-# llama.cpp has its pre-tokenizers built in, by name: the patterns that each splits by, in turn.
-_QWEN2_PATTERN = WORD_PATTERN.replace(r"[\p{L}\p{M}]", r"\p{L}").replace(r"\p{M}", "")
-PRE_TOKENIZERS = {
-    "gpt-2": (GPT2_PATTERN,),
-    "smollm": (r"\p{N}", GPT2_PATTERN),
-    "qwen2": (_QWEN2_PATTERN,),
-    "qwen35": (WORD_PATTERN,),
-    "llama-bpe": (_QWEN2_PATTERN.replace(r"|\p{N}|", r"|\p{N}{1,3}|"),),
-}
+POOLING_TYPES = {"mean": 1, "first": 2, "last": 3}
+# What GGUF has no key for, as JSON. Other readers pass over them.
+PROVENANCE_KEY, POOLING_KEY, STOPPING_KEY = "lmkiln.provenance", "lmkiln.pooling", "lmkiln.stopping"
 
 
 def eps_key(architecture: str) -> str:

@@ -4,28 +4,44 @@ The header is parsed here because that package's reader makes an array of every 
 seconds for one vocabulary, and trusts the counts in a damaged file.
 """
 
+import json
 import mmap
+import re
 import struct
 from math import prod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tokenizers
 
 from lmkiln.checkpoint import Checkpoint, Manifest
-from lmkiln.errors import reading, validated
-from lmkiln.formats.families import refuse_settings, scale_rotary
-from lmkiln.formats.gguf_common import ARCHITECTURES, PRE_TOKENIZERS, SIZE_KEYS, eps_key, reorder_rotary
+from lmkiln.errors import UserError, reading, validated
+from lmkiln.formats import gguf_tokenizer
+from lmkiln.formats.families import scale_rotary
+from lmkiln.formats.gguf_common import (
+    ARCHITECTURES,
+    POOLING_KEY,
+    POOLING_TYPES,
+    PROVENANCE_KEY,
+    SIZE_KEYS,
+    STOPPING_KEY,
+    eps_key,
+    reorder_rotary,
+)
+from lmkiln.formats.settings import Settings
 from lmkiln.sampling import Sampling
 from lmkiln.spec import Spec
-from lmkiln.tokenizer import Markers, Tokenizer
 from lmkiln.weights import Weights, file_identity
 
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _UINT32, _STRING, _ARRAY, _UINT64 = 4, 8, 9, 10
-_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
 _SAMPLING_KEYS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
+_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)  # as llama-gguf-split names them
+# These describe the model and how it was quantised, or tune a sampler that is off.
+_HARMLESS = r"""
+    general\.(?!sampling\.|tensor_extra).* quantize\..* split\..* general\.sampling\.(xtc_threshold|mirostat_(tau|eta))
+    \w+\.vocab_size \w+\.rope\.scaling\.finetuned
+"""
 
 
 class _Header:
@@ -81,18 +97,45 @@ def _open(path: Path) -> tuple[dict[str, Any], Weights]:
     return fields, Weights(shapes, read, file_identity(path))
 
 
+def _open_parts(path: Path) -> tuple[dict[str, Any], Weights]:
+    """A model in several files opens by the name of any. The first has the metadata."""
+    fields, weights = _open(path)
+    if (count := fields.get("split.count", 1)) <= 1:
+        return fields, weights
+    name = _PART.fullmatch(path.name)
+    if name is None or int(name[2]) != count:
+        raise UserError(f"{path} is one of {count} parts, whose names must end like -00001-of-{count:05}.gguf.")
+    parts = []
+    for file in (path.with_name(f"{name[1]}-{number + 1:05}-of-{name[2]}{name[3]}") for number in range(count)):
+        with reading(file, "GGUF"):
+            parts.append((fields, weights) if file == path else _open(file))
+    owners = {tensor: part for _, part in parts for tensor in part}
+    shapes = {tensor: part.shapes[tensor] for tensor, part in owners.items()}
+    identity = "\n".join(str(part.identity) for _, part in parts)
+    return parts[0][0], Weights(shapes, lambda tensor: owners[tensor].read(tensor), identity)
+
+
 def read_gguf(path: Path) -> Checkpoint:
     with reading(path, "GGUF"):
-        fields, theirs = _open(path)
-        refuse_settings(fields, {"general.architecture": tuple(ARCHITECTURES), "split.count": (0, 1)}, path)
+        values, theirs = _open_parts(path)
+        fields = Settings(values, path)
+        fields.require({"general.architecture": tuple(ARCHITECTURES), "general.type": ("model",)})
         architecture = fields["general.architecture"]
-        own = {key.removeprefix(f"{architecture}."): value for key, value in fields.items()}
-        spec, tokenizer = _spec(architecture, own, theirs, path), _tokenizer(fields, path)
-        given = {
-            name: fields.get(f"general.sampling.{_SAMPLING_KEYS.get(name, name)}") for name in Sampling.model_fields
+        spec, tokenizer = _spec(architecture, fields, theirs), gguf_tokenizer.read_tokenizer(fields)
+        modes = {0: "mean"} | {number: mode for mode, number in POOLING_TYPES.items()}
+        pooling = {"mode": modes[fields.choice(f"{architecture}.pooling_type", modes, 0)]}
+        described = {"base": fields.get("general.name", path.stem), "license": fields.get("general.license")}
+        parts = {
+            "model": spec,
+            "markers": tokenizer.markers,
+            "sampling": _sampling(fields),
+            "stopping": json.loads(fields.get(STOPPING_KEY, "{}")),
+            "pooling": json.loads(fields.get(POOLING_KEY, "{}")) | pooling,
+            "encoder_logits": not spec.causal,
+            "provenance": json.loads(fields[PROVENANCE_KEY]) if PROVENANCE_KEY in fields else described,
         }
-        sampling = Sampling().replace(**{name: value and round(value, 6) for name, value in given.items()})
-        manifest = validated(Manifest, {"model": spec, "markers": tokenizer.markers, "sampling": sampling}, str(path))
+        manifest = validated(Manifest, parts, str(path))
+        fields.finish(_HARMLESS + gguf_tokenizer.HARMLESS)
 
     def read(name: str) -> np.ndarray:
         return reorder_rotary(architecture, spec, name, theirs.read(name), writing=False)
@@ -101,70 +144,44 @@ def read_gguf(path: Path) -> Checkpoint:
     return Checkpoint(str(path), manifest, tokenizer, weights)
 
 
-def _spec(architecture: str, fields: dict[str, Any], theirs: Weights, path: Path) -> Spec:
-    settings = {setting: fields[key] for setting, key in SIZE_KEYS.items() if key in fields}
-    settings["vocab_size"] = theirs.require("token_embd.weight", None, path)[0]
-    settings |= {"norm_eps": fields[eps_key(architecture)], "tied": "output.weight" not in theirs}
+def _sampling(fields: Settings) -> Sampling:
+    prefix = "general.sampling."
+    fields.require({f"{prefix}xtc_probability": (0,), f"{prefix}mirostat": (0,), f"{prefix}penalty_last_n": (-1,)})
+    given = {name: fields.get(prefix + _SAMPLING_KEYS.get(name, name)) for name in Sampling.model_fields}
+    return Sampling().replace(**{name: value and round(value, 6) for name, value in given.items()})
+
+
+def _spec(architecture: str, fields: Settings, theirs: Weights) -> Spec:
+    def own(key: str, default: Any = None) -> Any:
+        return fields.get(f"{architecture}.{key}", default)
+
+    settings = {setting: own(key) for setting, key in SIZE_KEYS.items() if own(key) is not None}
+    settings["vocab_size"] = theirs.require("token_embd.weight", None, fields.source)[0]
+    settings |= {"norm_eps": fields[f"{architecture}.{eps_key(architecture)}"], "tied": "output.weight" not in theirs}
+    settings["causal"] = own("attention.causal", True)
     if architecture == "gpt2":
-        return validated(
-            Spec, settings | {"norm": "layer", "positions": "learned", "mlp": "gelu_tanh", "bias": True}, "model"
-        )
-    biases = {"qkv_bias": "attn_q", "out_bias": "attn_output", "mlp_bias": "ffn_up"}
-    settings |= {setting: f"blk.0.{module}.bias" in theirs for setting, module in biases.items()}
-    settings |= {"qk_norm": architecture == "qwen3", "rotary_base": fields.get("rope.freq_base", 10_000.0)}
-    if "rope_freqs.weight" in theirs:
-        settings["rotary_divisors"] = theirs["rope_freqs.weight"].tolist()
-    spec = validated(Spec, settings, "model")
-    fixed: dict[str, tuple[Any, ...]] = dict.fromkeys(
-        ("rope.dimension_count", "attention.value_length"), (spec.head_size,)
-    )
-    fixed |= {"expert_count": (0,), "attention.sliding_window": (0,), "rope.scaling.attn_factor": (1,)}
-    refuse_settings(fields, fixed | {"attention.causal": (True,)}, path)
-    kind = fields.get("rope.scaling.type", "linear" if "rope.scaling.factor" in fields else "none")
-    scaling = {"rope_type": "default" if kind == "none" else kind, "factor": fields.get("rope.scaling.factor")}
-    scaling["original_max_position_embeddings"] = fields.get("rope.scaling.original_context_length")
-    return scale_rotary(spec, scaling, path)
-
-
-def _tokenizer(fields: dict[str, Any], path: Path) -> Tokenizer:
-    refuse_settings(fields, {"tokenizer.ggml.model": ("gpt2", "llama")}, path)
-    own = {key.removeprefix("tokenizer.ggml."): value for key, value in fields.items()}
-    spellings, bytewise = own["tokens"], own["model"] == "gpt2"
-    kinds = own.get("token_type") or [1] * len(spellings)
-    vocabulary = {spelling: token for token, spelling in enumerate(spellings)}
-    pre = own.get("pre", "gpt-2") if bytewise else None
-    if bytewise:
-        refuse_settings(fields, {"tokenizer.ggml.pre": tuple(PRE_TOKENIZERS)}, path)
-        merges = [tuple(merge.split(" ", 1)) for merge in own["merges"]]
-        merges = [pair for pair in merges if "".join(pair) in vocabulary]
-        options = {"normalized": str(pre).startswith("qwen"), "whole_words": pre == "llama-bpe"}
-        backend = Tokenizer.from_merges(vocabulary, merges, PRE_TOKENIZERS[str(pre)], None, (), **options).backend
+        settings |= {"norm": "layer", "positions": "learned", "mlp": "gelu_tanh", "bias": True}
     else:
-        backend = _sentencepiece(vocabulary, own["scores"], own.get("add_space_prefix", True))
-    backend.add_special_tokens(
-        [each for each, kind in zip(spellings, kinds, strict=True) if kind in (_UNKNOWN, _CONTROL)]
-    )
-    backend.add_tokens([each for each, kind in zip(spellings, kinds, strict=True) if kind == _USER_DEFINED])
-    ends = tuple(dict.fromkeys(own[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in own))
-    start = own.get("bos_token_id", ends[0] if ends else None)
-    if start is not None and own.get("add_bos_token", pre in (None, "llama-bpe")):
-        backend.post_processor = tokenizers.processors.TemplateProcessing(
-            single=["start", "$A"], special_tokens=[{"id": "start", "ids": [start], "tokens": [spellings[start]]}]
-        )
-    return Tokenizer(backend, Markers(start=start, ends=ends, chat_template=fields.get("tokenizer.chat_template")))
-
-
-def _sentencepiece(vocabulary: dict[str, int], scores: list[float], space_first: bool) -> Any:
-    """Llama 2's kind: of the neighbours that make a known piece, those with the best score merge first."""
-    from tokenizers import decoders, models, normalizers
-
-    pairs = [(piece[:at], piece[at:]) for piece in vocabulary for at in range(1, min(len(piece), 64))]
-    merges = [pair for pair in pairs if pair[0] in vocabulary and pair[1] in vocabulary]
-    merges.sort(key=lambda pair: -scores[vocabulary["".join(pair)]])
-    backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
-    backend.normalizer = normalizers.Sequence(
-        [normalizers.Prepend("▁")] * space_first + [normalizers.Replace(" ", "▁")]
-    )
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    backend.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1, 0)] * space_first)
-    return backend
+        biases = {"qkv_bias": "attn_q", "out_bias": "attn_output", "mlp_bias": "ffn_up"}
+        settings |= {setting: f"blk.0.{module}.bias" in theirs for setting, module in biases.items()}
+        settings |= {"qk_norm": architecture == "qwen3", "rotary_base": own("rope.freq_base", 10_000.0)}
+        if "rope_freqs.weight" in theirs:
+            settings["rotary_divisors"] = theirs["rope_freqs.weight"].tolist()
+    spec = validated(Spec, settings, "model")
+    fixed: dict[str, tuple[Any, ...]] = {
+        **dict.fromkeys(("rope.dimension_count", "attention.value_length"), (spec.head_size,)),
+        **dict.fromkeys(("expert_count", "expert_used_count", "attention.sliding_window"), (0,)),
+        "rope.scaling.attn_factor": (1,),
+        "embedding_length_out": (spec.width,),
+    }
+    fields.require({f"{architecture}.{key}": allowed for key, allowed in fixed.items()})
+    if architecture == "gpt2":
+        return spec
+    factor = own("rope.scaling.factor", own("rope.scale_linear"))
+    kind = own("rope.scaling.type", "linear")
+    scaling = {
+        "rope_type": kind if factor and kind != "none" else "default",
+        "factor": factor,
+        "original_max_position_embeddings": own("rope.scaling.original_context_length"),
+    }
+    return scale_rotary(spec, Settings(scaling, fields.source))

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from huggingface_hub.constants import HF_HUB_CACHE
@@ -13,13 +13,29 @@ from lmkiln.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_SETTINGS = ["*.json", "merges.txt", "chat_template.jinja"]
+_SETTINGS = ["*.json", "merges.txt", "chat_template.jinja", "README.md"]
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*", "original/*", "runs/*", "speaker_embeddings/*"]
+# The hub's oldest models are known without their owner. Any other bare name is a mistyped path, and is not sent there.
+_OWNERS = {
+    r"gpt2(-medium|-large|-xl)?": "openai-community",
+    r"distilgpt2": "distilbert",
+    r"bert-(base|large)-[a-z-]+": "google-bert",
+}
+
+
+def full_id(name: object) -> str | None:
+    """The hub id that a name stands for, with any @revision, or None if it cannot be one."""
+    if not isinstance(name, str) or name.lower().endswith(".gguf"):
+        return None
+    for pattern, owner in _OWNERS.items():
+        if re.fullmatch(pattern, name.partition("@")[0]):
+            return f"{owner}/{name}"
+    return name if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", name) else None
 
 
 def fetch(model_id: str) -> Path:
     """The model's folder. Once it is complete here, the network is not asked again."""
-    record = storage.cache_folder("hub") / storage.digest(model_id, HF_HUB_CACHE)
+    record = storage.cache_path("hub", storage.digest(model_id, HF_HUB_CACHE, _SETTINGS))
     if storage.is_cached(record):
         folder, *files = map(Path, storage.read_cached(record).decode().splitlines())
         if all(file.exists() for file in files):
@@ -29,30 +45,29 @@ def fetch(model_id: str) -> Path:
     if not any(folder.glob("model*.safetensors")):
         folder = _download(model_id, [*_SETTINGS, "pytorch_model*.bin"])
     if any(folder.glob("*model*.safetensors")) or any(folder.glob("*.bin")):
-        storage.write_cached(record, "\n".join(map(str, [folder, *folder.rglob("*")])).encode())
+        with suppress(storage.WriteFailed):  # a stale record in a read-only cache
+            storage.write_cached(record, "\n".join(map(str, [folder, *folder.rglob("*")])).encode())
     return folder
-
-
-def is_id(name: object) -> bool:
-    """A mistyped local path is not sent to the hub."""
-    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
-        return False
-    return not Path(name).parent.exists() and not name.lower().endswith(".gguf")
 
 
 def fetch_file(model_id: str, name: str) -> Path:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
+    repository, _, revision = model_id.partition("@")
     with _explained(f"{name} of {model_id}"):
-        cached = try_to_load_from_cache(model_id, name)
-        return Path(cached if isinstance(cached, str) else hf_hub_download(model_id, name))
+        cached = try_to_load_from_cache(repository, name, revision=revision or None)
+        return Path(cached if isinstance(cached, str) else hf_hub_download(repository, name, revision=revision or None))
 
 
 def _download(model_id: str, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
+    repository, _, revision = model_id.partition("@")
     with _explained(model_id):
-        return Path(snapshot_download(model_id, allow_patterns=patterns, ignore_patterns=_OTHER_RUNTIMES))
+        folder = snapshot_download(
+            repository, revision=revision or None, allow_patterns=patterns, ignore_patterns=_OTHER_RUNTIMES
+        )
+        return Path(folder)
 
 
 @contextmanager
@@ -63,7 +78,12 @@ def _explained(wanted: str) -> Iterator[None]:
         yield
     except errors.GatedRepoError:
         raise UserError(f"{wanted} is gated. Accept its terms on the hub, then run `hf auth login`.") from None
-    except (errors.RepositoryNotFoundError, errors.RemoteEntryNotFoundError, errors.HFValidationError):
+    except (
+        errors.RepositoryNotFoundError,
+        errors.RevisionNotFoundError,
+        errors.RemoteEntryNotFoundError,
+        errors.HFValidationError,
+    ):
         raise UserError(f"There is no {wanted} here or on the hub. Check the name.") from None
     except Exception as error:  # the HTTP client's own types come through
         reason = str(error.__cause__ or error).strip().split("\n")[0]

@@ -8,7 +8,6 @@ import ctypes
 import logging
 import os
 import subprocess
-import threading
 from collections.abc import Callable
 
 import llvmlite
@@ -16,7 +15,7 @@ import llvmlite.binding as llvm
 
 from lmkiln import storage
 from lmkiln.jit.target import Target, current_target
-from lmkiln.processes import python_module
+from lmkiln.processes import ForkSafeLock, python_module
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +29,11 @@ class Library:
     def __init__(self, module: str, real: str, target: Target) -> None:
         code = storage.source_code("jit", "/".join(module.split(".")[1:-1]))
         name = storage.digest(module, real, target, llvm.get_process_triple(), llvmlite.__version__, code)
-        self._path = storage.cache_folder("kernels") / f"{name}.o"
+        self._path = storage.cache_path("kernels", f"{name}.o")
         self._target = target
         self._engine: llvm.ExecutionEngine | None = None
         self._addresses: dict[str, int] = {}
-        self._lock = threading.Lock()
+        self._lock = ForkSafeLock()
         self._build: subprocess.Popen[bytes] | None = None
         if not storage.is_cached(self._path):
             _announce_build()
@@ -83,7 +82,7 @@ class Library:
 
 # Never emptied: machine code lives only as long as its Library.
 _libraries: dict[tuple[str, str, Target], Library] = {}
-_libraries_lock = threading.Lock()
+_libraries_lock = ForkSafeLock()
 
 
 def library(module: str, real: str = "f32") -> Library:

@@ -60,8 +60,12 @@ def _emit_tile(rows: int, vectors: int, kind: str, fetches: bool, builder: Any, 
         return updated
 
     starts = [emit.constant(stored, 0) if paired else before(target) for target in targets]
-    for target, value in zip(targets, emit.counted_loop(builder, depth, starts, step), strict=True):
-        emit.write(builder, target, builder.fadd(builder.sitofp(value, floats), before(target)) if paired else value)
+    for number, value in enumerate(emit.counted_loop(builder, depth, starts, step)):
+        if paired:
+            row = emit.offset(builder, left, row_stride, 4 * (number // vectors))
+            scale = emit.splat(builder, emit.read(builder, emit.offset(builder, row, depth, 4), FLOAT), LANES)
+            value = emit.math(builder, "fmuladd", builder.sitofp(value, floats), scale, before(targets[number]))
+        emit.write(builder, targets[number], value)
 
 
 @intrinsic
@@ -93,7 +97,8 @@ def matmul(
 
     `out` and `right` come with their row stride, `left` with both strides, so that it can be transposed
     for free. `shape` is (rows, columns, depth), with columns in whole vectors and depth at least 1.
-    If `right` points to int32, each element of both operands is a pair of int16s, one after the other in depth.
+    If `right` points to int32, each element of both operands is a pair of int16s, one after the other in depth,
+    and each row of `left` is followed by a float32 that scales it.
     If `ahead` is given, the memory that many bytes past `right` is prefetched on the way.
     """
     rows, columns, depth = shape

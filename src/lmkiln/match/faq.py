@@ -1,6 +1,5 @@
 """A sheet of questions and answers that can be asked."""
 
-import threading
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,13 +9,13 @@ import numpy as np
 
 from lmkiln.data.columns import Columns
 from lmkiln.data.sheets import read_answered
-from lmkiln.data.sources import Paths, Source, as_list, find_files
+from lmkiln.data.sources import Paths, Source
 from lmkiln.data.spelling import folded
 from lmkiln.errors import UserError
 from lmkiln.match.accents import Accents
 from lmkiln.match.index import lexical_index, question_vectors
+from lmkiln.match.watching import Watched
 from lmkiln.model import Model
-from lmkiln.weights import file_identity
 
 DEFAULT_EMBEDDER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 MOST_QUERY_CHARACTERS = 20_000
@@ -80,24 +79,20 @@ class Faq:
     ) -> None:
         self.embedder = embedder
         self.threshold = threshold if threshold is not None else THRESHOLD if embedder else LEXICAL_THRESHOLD
-        self._data, self._columns, self._encoding = as_list(data), columns, encoding
-        self._version: list[str] = []
-        self._lock = threading.Lock()
-        self._current()
+        self._columns, self._encoding = columns, encoding
+        self._files = Watched(data, lambda paths: _Sheet(Source.find(paths, encoding=encoding), columns, embedder))
         if embedder is not None:
-            vectors = embedder.embed(_UNRELATED, normalize=True)
-            self._floor = float(np.clip((vectors @ vectors.T)[np.triu_indices(len(vectors), 1)].mean(), 0, 0.99))
+            asked, stored = (embedder.embed(_UNRELATED, True, prompt_name=name) for name in ("query", "document"))
+            self._floor = float(np.clip((asked @ stored.T)[np.triu_indices(len(asked), 1)].mean(), 0, 0.99))
 
-    def _current(self) -> _Sheet:
-        with self._lock:
-            version = list(map(file_identity, find_files(self._data)[0]))
-            if version != self._version:
-                source = Source.find(self._data, encoding=self._encoding)
-                self._sheet, self._version = _Sheet(source, self._columns, self.embedder), version
-            return self._sheet
+    @property
+    def problem(self) -> str | None:
+        """Why the files as they are now cannot be used, if so. Their last good version then still answers."""
+        self._files.current()
+        return self._files.problem
 
     def __len__(self) -> int:
-        return len(self._current().questions)
+        return len(self._files.current().questions)
 
     @overload
     def match(self, query: str, top: int = 3) -> Matches: ...  # type: ignore[overload-overlap]
@@ -107,7 +102,7 @@ class Faq:
 
     def match(self, query: str | Sequence[str], top: int = 3) -> Matches | list[Matches]:
         """The `top` closest stored questions, best first, for a question or for each of a list."""
-        queries, sheet = [query] if isinstance(query, str) else list(query), self._current()
+        queries, sheet = [query] if isinstance(query, str) else list(query), self._files.current()
         if top < 1:
             raise UserError(f"top must be 1 or more, not {top}.")
         if any(not isinstance(each, str) or len(each) > MOST_QUERY_CHARACTERS for each in queries):
@@ -122,7 +117,8 @@ class Faq:
     def _meanings(self, sheet: _Sheet, queries: Sequence[str]) -> Sequence[np.ndarray | None]:
         if self.embedder is None:
             return [None] * len(queries)
-        vectors = self.embedder.embed([sheet.accents.restore(_composed(each)) for each in queries], normalize=True)
+        restored = [sheet.accents.restore(_composed(each)) for each in queries]
+        vectors = self.embedder.embed(restored, normalize=True, prompt_name="query")
         return list((vectors @ sheet.vectors.T - self._floor) / (1 - self._floor))
 
     def _best(self, sheet: _Sheet, query: str, meaning: np.ndarray | None, top: int) -> Matches:

@@ -39,6 +39,7 @@ class Context:
 
     def __post_init__(self) -> None:
         self.visible = self._visible()
+        self._bias: Tensor | None = None
 
     def _visible(self) -> Tensor:
         """(2, batch or 1, time) int32: the first key that each token sees, and the one after its last."""
@@ -55,3 +56,9 @@ class Context:
         first, end = self.visible[:, :, None, :, None].unbind()
         index = torch.arange(keys, device=first.device)
         return (index >= first) & (index < end)
+
+    def bias(self, keys: int, dtype: torch.dtype) -> Tensor:
+        """The mask as 0 and minus infinity. The layers share it, or attention would make and keep one in each."""
+        if self._bias is None or self._bias.dtype != dtype or self._bias.shape[-1] != keys:
+            self._bias = torch.where(self.mask(keys), 0.0, -torch.inf).to(dtype)
+        return self._bias

@@ -58,6 +58,17 @@ def compiled(function: Function, device: torch.device) -> Function:
 
 
 @contextmanager
+def cpu_threads(count: int) -> Iterator[None]:
+    """Run torch on this many threads, and leave it as the user's program had it."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
 def memory_advice(advice: str) -> Iterator[None]:
     try:
         yield

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from lmkiln.executor import Chunk, check_chunk
-from lmkiln.nn.devices import DTYPES, autocast, compiled, memory_advice
+from lmkiln.nn.devices import DTYPES, autocast, compiled, cpu_threads, memory_advice
 from lmkiln.nn.pool import Pool, Step, Stretch
 from lmkiln.nn.transformer import Transformer
+from lmkiln.processes import watch_forks
 
 _SHORTEST_SPAN = 256
 _ADVICE = "Ask for fewer or shorter sequences at once, or use --device cpu."
@@ -39,19 +40,30 @@ class TorchExecutor:
 
     extra_token_cost = float("inf")
 
-    def __init__(self, model: Transformer, precision: str = "f32") -> None:
+    def __init__(self, model: Transformer, precision: str, threads: int) -> None:
         self.spec = spec = model.spec
         self.model, self._precision, self._device = model.eval(), precision, model.head_weight.device
         self.max_rows = max(512 if self._device.type == "cpu" else 4096, 0 if spec.causal else spec.context)
-        self.cache_bytes_per_token = 2 * spec.layers * spec.qkv_widths[1] * DTYPES[precision].itemsize
+        self.cache_bytes_per_token = Pool.bytes_per_token(spec, DTYPES[precision])
         for weight in (weight for weight in model.parameters() if weight.ndim == 2 and not spec.plugins):
             weight.data = weight.data.to(DTYPES[precision])  # autocast would do it again at every step
         self._pool = Pool(spec, self._device, DTYPES[precision])
+        self._threads = threads
+        watch_forks(self)
         self._compiled = os.environ.get("LMKILN_COMPILE") == "1"
         self._decode = compiled(self.decode, self._device) if self._compiled else self.decode
 
+    def after_fork(self) -> None:
+        """OpenMP's threads do not survive a fork, and torch would wait for them for ever."""
+        self._threads = 1
+
+    def release_memory(self) -> None:
+        if not self._compiled:  # a captured graph holds the pool's address
+            with cpu_threads(self._threads):
+                self._pool.shrink()
+
     def new_cache(self, capacity: int) -> Stretch | Inputs:
-        with memory_advice(_ADVICE):
+        with memory_advice(_ADVICE), cpu_threads(self._threads):
             return Inputs(capacity) if self.spec.plugins else self._pool.take(capacity)
 
     @torch.no_grad()
@@ -63,7 +75,7 @@ class TorchExecutor:
     def run(self, chunks: Sequence[Chunk], hidden: bool = False) -> np.ndarray:
         for chunk in chunks:
             check_chunk(self.spec, chunk)
-        with memory_advice(_ADVICE), autocast(self._device, self._precision):
+        with memory_advice(_ADVICE), cpu_threads(self._threads), autocast(self._device, self._precision):
             parts = [self._read(kind, list(alike)) for kind, alike in groupby(chunks, self._kind)]
             states = torch.cat(parts)
             return (states if hidden else states @ self.model.head_weight.T).float().cpu().numpy()

@@ -4,16 +4,20 @@ This is the definition. For training on a CPU, `using` swaps in a subclass with 
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lmkiln.nn.context import Context
 from lmkiln.spec import IGNORED, Spec
+
+# All but cuDNN's, which makes a new plan for each length, and so at every token of a reply.
+_ANY_LENGTH_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Ops:
@@ -82,15 +86,14 @@ class Ops:
             scores = query @ key.repeat_interleave(spec.heads // spec.kv_heads, dim=1).mT
             scores = scores.masked_fill(~context.mask(key.shape[2]), -torch.inf)
             context.trace.attention.append((scores.float() * spec.head_size**-0.5).softmax(-1))
-        mixed = F.scaled_dot_product_attention(
-            query,
-            key,
-            value,
-            attn_mask=None if unmasked else context.mask(key.shape[2]),
-            dropout_p=dropout,
-            is_causal=unmasked and context.causal,
-            enable_gqa=spec.kv_heads != spec.heads,
-        )
+        group = spec.heads // spec.kv_heads
+        if unmasked and (query.dtype != torch.float32 or query.is_cpu):
+            mixed = F.scaled_dot_product_attention(
+                query, key, value, dropout_p=dropout, is_causal=context.causal, enable_gqa=group > 1
+            )
+        else:
+            bias = None if unmasked else context.bias(key.shape[2], compute_dtype(query))
+            mixed = _attend_ungrouped(query, key, value, bias, dropout, unmasked and context.causal)
         return mixed.transpose(1, 2).flatten(2)
 
     def logit_gradients(self, logits: Tensor, targets: Tensor, classes: int, smoothing: float) -> Tensor:
@@ -107,6 +110,23 @@ class Ops:
         gradients.scatter_add_(1, chosen, torch.full_like(plain, smoothing - 1)[:, None])
         logits.copy_(gradients.mul_(counts[:, None]))
         return torch.stack([smoothed, plain]) * counts
+
+
+def _attend_ungrouped(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, dropout: float, causal: bool
+) -> Tensor:
+    """Attention with a mask, or in float32: on CUDA, the one fused kernel for those takes no `enable_gqa`.
+
+    With it, torch would fall back to a kernel that holds every score of every head.
+    """
+    batch, heads, time, size = query.shape
+    if time == 1 and not causal:  # a key head's queries pass as so many tokens, which copies no keys
+        query = query.reshape(batch, key.shape[1], -1, size)
+    elif (group := heads // key.shape[1]) > 1:
+        key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
+    with sdpa_kernel(_ANY_LENGTH_KERNELS) if query.is_cuda else nullcontext():
+        mixed = F.scaled_dot_product_attention(query, key, value, attn_mask=bias, dropout_p=dropout, is_causal=causal)
+    return mixed.reshape(batch, heads, time, size)
 
 
 def _rotate(x: Tensor, rotary: Tensor) -> Tensor:

@@ -1,11 +1,15 @@
 """The caches of many sequences in one tensor, so that a step over any of them has fixed shapes and addresses."""
 
+from itertools import accumulate
+from math import ceil
 from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
 from lmkiln.spec import Spec
+
+_GROWTH = 1.25  # the most that a pool allocates for each slot in use. Each growth copies the pool
 
 
 class Stretch:
@@ -14,28 +18,57 @@ class Stretch:
     def __init__(self, pool: "Pool", start: int, capacity: int) -> None:
         self.pool, self.start, self.capacity, self.length = pool, start, capacity, 0
 
+    def filled(self) -> Tensor:
+        return self.pool.states[:, :, self.start : self.start + self.length]
+
     def copy_from(self, other: "Stretch", length: int) -> None:
-        states = self.pool.states
-        states[:, :, self.start : self.start + length] = states[:, :, other.start : other.start + length].clone()
+        self.pool.states[:, :, self.start : self.start + length] = other.filled()[:, :, :length].clone()
         self.length = length
 
 
 class Pool:
+    """`states` is (layers, 2, slots, kv_heads, head_size). The rows that pad a batch write to slot 0."""
+
     def __init__(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> None:
-        # Slot 0 belongs to nobody: the rows that pad a batch write there.
         self.states = torch.zeros(spec.layers, 2, 1, spec.kv_heads, spec.head_size, device=device, dtype=dtype)
         self._taken: WeakSet[Stretch] = WeakSet()
 
+    @staticmethod
+    def bytes_per_token(spec: Spec, dtype: torch.dtype) -> int:
+        """With its share of the room to grow in."""
+        return ceil(_GROWTH * 2 * spec.layers * spec.qkv_widths[1] * dtype.itemsize)
+
+    def _in_order(self) -> list[Stretch]:
+        return sorted(self._taken, key=lambda stretch: stretch.start)
+
     def take(self, capacity: int) -> Stretch:
         start = 1
-        for other in sorted(self._taken, key=lambda stretch: stretch.start):
+        for other in self._in_order():
             if other.start - start >= capacity:
                 break
             start = other.start + other.capacity
-        if (lacking := start + capacity - self.states.shape[2]) > 0:
-            self.states = torch.nn.functional.pad(self.states, (0, 0, 0, 0, 0, max(lacking, self.states.shape[2] // 2)))
+        if start + capacity > self.states.shape[2]:
+            start = self._compact(capacity)
         self._taken.add(stretch := Stretch(self, start, capacity))
         return stretch
+
+    def shrink(self) -> None:
+        """Give back the memory of a burst of sequences that is over."""
+        if self.states.shape[2] > 1 + _GROWTH * sum(stretch.capacity for stretch in self._taken):
+            self._compact(0)
+
+    def _compact(self, extra: int) -> int:
+        """Move the sequences side by side in a new tensor, and return where `extra` more slots begin."""
+        stretches, (layers, pair, _, *head) = self._in_order(), self.states.shape
+        needed = extra + sum(stretch.capacity for stretch in stretches)
+        states = self.states.new_zeros(layers, pair, 1 + int(_GROWTH * needed if extra else needed), *head)
+        starts = list(accumulate((stretch.capacity for stretch in stretches), initial=1))
+        for stretch, start in zip(stretches, starts, strict=False):
+            states[:, :, start : start + stretch.length] = stretch.filled()
+        self.states = states
+        for stretch, start in zip(stretches, starts, strict=False):
+            stretch.start = start
+        return starts[-1]
 
 
 class Step:

@@ -1,11 +1,13 @@
 """The routes, and the server that listens for them."""
 
+import asyncio
 import ipaddress
 import signal
 import socket
 import threading
 from collections.abc import Callable, Sequence
 from importlib.resources import files
+from typing import Any
 
 import prometheus_client
 import uvicorn
@@ -14,7 +16,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from lmkiln.errors import UserError
-from lmkiln.server import schemas
+from lmkiln.server import limits, schemas
 from lmkiln.server.errors import Refusal
 from lmkiln.server.guard import Guard
 from lmkiln.server.schemas import read_body
@@ -48,7 +50,7 @@ def make_app(service: Service) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
-        return JSONResponse({"status": "ok"})
+        return JSONResponse(await service.health())
 
     @app.get("/metrics")
     async def metrics() -> Response:
@@ -83,6 +85,18 @@ def make_app(service: Service) -> FastAPI:
     async def embeddings(request: Request) -> Response:
         return await service.embed(await read_body(request, schemas.Embeddings))
 
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        return JSONResponse(service.tokenizer_info())
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        return await service.tokenize(await read_body(request, schemas.Tokenizing))
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        return await service.detokenize(await read_body(request, schemas.Detokenizing))
+
     @app.post("/v1/match")
     async def match(request: Request) -> Response:
         return await service.match(await read_body(request, schemas.Matching))
@@ -92,6 +106,31 @@ def make_app(service: Service) -> FastAPI:
         return await service.attention(await read_body(request, schemas.Attention))
 
     return app
+
+
+class _Server(uvicorn.Server):
+    """Closing a connection waits until its client has read everything, and so would a shutdown: for ever, if the
+    client has stopped reading. Such connections are cut."""
+
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        watchdog = asyncio.create_task(self._cut_stalled_connections())
+        try:
+            await super().serve(sockets)
+        finally:
+            watchdog.cancel()
+
+    async def _cut_stalled_connections(self) -> None:
+        checks = 5  # in the time that a client is allowed
+        stalled: dict[Any, tuple[int, int]] = {}  # for each transport, its unsent bytes and the checks that saw them
+        while True:
+            await asyncio.sleep(limits.IDLE_SECONDS / checks)
+            before, stalled = stalled, {}
+            for transport in [connection.transport for connection in self.server_state.connections]:
+                if unsent := transport.get_write_buffer_size():
+                    earlier, count = before.get(transport, (0, 0))
+                    stalled[transport] = (unsent, count + 1 if unsent == earlier else 1)
+                    if stalled[transport][1] >= checks:
+                        transport.abort()
 
 
 def _is_loopback(host: str) -> bool:
@@ -130,9 +169,8 @@ def serve(
         service = open_service()
         own = [*names, host, socket.gethostname()] if public else names
         guarded = Guard(make_app(service), own, public, key, service.metrics.answered)
-        server = uvicorn.Server(
-            uvicorn.Config(guarded, log_level="warning", access_log=False, ws="none", server_header=False)
-        )
+        quiet: dict[str, Any] = {"log_level": "warning", "access_log": False, "server_header": False}
+        server = _Server(uvicorn.Config(guarded, ws="none", timeout_graceful_shutdown=limits.SHUTDOWN_SECONDS, **quiet))
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, server.handle_exit)  # uvicorn raises it again once it has finished
         shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)

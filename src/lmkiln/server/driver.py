@@ -47,8 +47,7 @@ class Driver:
     def submit(self, requests: Sequence[Request], streaming: bool) -> Ticket:
         self.check_room(len(requests))
         ticket = Ticket(requests, streaming)
-        for request in requests:
-            self.scheduler.submit(request)
+        self.scheduler.submit(requests)
         self._tickets.add(ticket)
         self._work.set()
         return ticket
@@ -56,7 +55,7 @@ class Driver:
     def _drive(self) -> None:
         while self._work.wait():
             self._work.clear()
-            while self._tickets or self.scheduler.running or self.scheduler.waiting:
+            while self._tickets or self.scheduler.busy:
                 self.scheduler.step()
                 self._tell()
 

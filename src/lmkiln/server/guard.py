@@ -1,6 +1,5 @@
 """Who may ask, checked before anything else is done."""
 
-import asyncio
 import hmac
 import ipaddress
 from collections.abc import Callable, Collection
@@ -9,7 +8,6 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from lmkiln.server import limits
 from lmkiln.server.errors import Refusal
 
 _HEADERS = {
@@ -17,10 +15,6 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
 }
-
-
-class _Stalled(Exception):
-    pass
 
 
 class Guard:
@@ -57,22 +51,14 @@ class Guard:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
 
-        async def send_in_time(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 MutableHeaders(scope=message).update(_HEADERS)
                 self._answered(message["status"])
-            try:
-                async with asyncio.timeout(limits.IDLE_SECONDS):
-                    await send(message)
-            except TimeoutError:
-                raise _Stalled from None
+            await send(message)
 
         try:
             self._check(scope["path"], Headers(scope=scope))
         except Refusal as refusal:
-            return await refusal.response()(scope, receive, send_in_time)
-        try:
-            await self._app(scope, receive, send_in_time)
-        except* _Stalled:
-            pass  # returning closes the connection
-        return None
+            return await refusal.response()(scope, receive, send_with_headers)
+        return await self._app(scope, receive, send_with_headers)

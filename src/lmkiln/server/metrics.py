@@ -15,9 +15,9 @@ class Metrics:
         self._seconds = Histogram("lmkiln_reply_seconds", "Time to write a reply.", registry=registry)
         if scheduler is not None:
             running = Gauge("lmkiln_sequences_running", "Sequences in the batch.", registry=registry)
-            running.set_function(lambda: len(scheduler.running))
+            running.set_function(lambda: len(scheduler.batch.running))
             waiting = Gauge("lmkiln_sequences_waiting", "Sequences waiting to join it.", registry=registry)
-            waiting.set_function(lambda: len(scheduler.waiting))
+            waiting.set_function(lambda: scheduler.waiting)
 
     def answered(self, status: int) -> None:
         self._responses.labels(status).inc()

@@ -4,18 +4,21 @@ import asyncio
 import json
 import time
 import uuid
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from lmkiln.engine.request import Request, TokenScore
+from lmkiln.engine.logprobs import Logprobs
+from lmkiln.engine.request import Request
 from lmkiln.errors import UserError
 from lmkiln.server.driver import Ticket
 from lmkiln.server.errors import Refusal
-from lmkiln.tokenizer import Tokenizer
+from lmkiln.server.logprobs import LogprobWriter, Span, json_parts
+
+_PART_CHARACTERS = 1 << 15  # after this much of a reply, other clients get a turn
 
 
 @dataclass
@@ -24,9 +27,8 @@ class Choice:
 
     request: Request
     echo: str = ""
-    echo_scores: list[TokenScore] = field(default_factory=list)  # the first has no probability
+    echo_logprobs: Logprobs | None = None
     scored: int = 0
-    offset: int = 0
     started: bool = False
     finished: bool = False
 
@@ -36,22 +38,22 @@ class Reply(Response):
         self,
         ticket: Ticket,
         choices: Sequence[Choice],
-        tokenizer: Tokenizer,
         *,
         model: str,
         chat: bool,
-        logprobs: bool,
+        logprobs: LogprobWriter | None,
         prompt_tokens: int,
         stream_usage: bool,
+        notes: dict[str, Any],
         on_end: Callable[[int, int], None],
     ) -> None:
         super().__init__()
-        self._ticket, self._choices, self._tokenizer = ticket, choices, tokenizer
+        self._ticket, self._choices = ticket, choices
         self._chat, self._logprobs, self._stream_usage, self._on_end = chat, logprobs, stream_usage, on_end
-        self._prompt_tokens = prompt_tokens
-        kind = f"chat.completion{'.chunk' * ticket.streaming}" if chat else "text_completion"
-        self._head = {
-            "id": f"{'chat' * chat}cmpl-{uuid.uuid4().hex}",
+        self._prompt_tokens, self._client_left = prompt_tokens, False
+        kind = "text_completion" if not chat else "chat.completion.chunk" if ticket.streaming else "chat.completion"
+        self._head = notes | {
+            "id": f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}",
             "object": kind,
             "created": int(time.time()),
             "model": model,
@@ -61,21 +63,26 @@ class Reply(Response):
         async def cancel_when_gone() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
+            self._client_left = True
             self._ticket.cancel()
 
         watcher = asyncio.create_task(cancel_when_gone())
         try:
-            if self._ticket.streaming:
-                await self._stream(send)
-            else:
-                await self._ticket.news.wait()
-                failure = self._failure()
-                whole = {"choices": self._new_parts(), "usage": self._usage()}
-                await (failure.response() if failure else JSONResponse(self._head | whole))(scope, receive, send)
+            await (self._stream(send) if self._ticket.streaming else self._whole(scope, receive, send))
         finally:
             watcher.cancel()
             self._ticket.cancel()
             self._on_end(self._prompt_tokens, self._usage()["completion_tokens"])
+
+    async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._ticket.news.wait()
+        if failure := self._failure():
+            return await failure.response()(scope, receive, send)
+        whole = self._head | {"choices": self._new_parts(), "usage": self._usage()}
+        if self._logprobs is None:
+            return await JSONResponse(whole)(scope, receive, send)
+        await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"application/json")]})
+        return await self._send(send, json_parts(whole), last=True)
 
     async def _stream(self, send: Send) -> None:
         headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -90,8 +97,27 @@ class Reply(Response):
                 events.append(failure.body())
             elif over and self._stream_usage:
                 events.append(head | {"choices": [], "usage": self._usage()})
-            text = "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n" * over
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": not over})
+            await self._send(send, self._event_texts(events, over), over)
+
+    def _event_texts(self, events: Iterable[dict[str, Any]], last: bool) -> Iterator[str]:
+        for event in events:
+            yield "data: "
+            yield from json_parts(event) if self._logprobs else [json.dumps(event)]
+            yield "\n\n"
+        if last:
+            yield "data: [DONE]\n\n"
+
+    async def _send(self, send: Send, texts: Iterable[str], last: bool) -> None:
+        waiting = ""
+        for text in texts:
+            waiting += text
+            if len(waiting) > _PART_CHARACTERS:
+                await send({"type": "http.response.body", "body": waiting.encode(), "more_body": True})
+                await asyncio.sleep(0)
+                waiting = ""
+                if self._client_left:
+                    break
+        await send({"type": "http.response.body", "body": waiting.encode(), "more_body": not last})
 
     def _failure(self) -> Refusal | None:
         error = next((choice.request.error for choice in self._choices if choice.request.error), None)
@@ -117,56 +143,30 @@ class Reply(Response):
             if choice.finished or not (done or request.pieces):
                 continue
             text = "".join(request.pieces.popleft() for _ in range(len(request.pieces)))
-            scores = request.scores[choice.scored :]
-            choice.scored += len(scores)
-            if not choice.started:
-                text, scores = choice.echo + text, choice.echo_scores + scores
             part: dict[str, Any] = {
                 "index": index,
                 "finish_reason": request.finish_reason if done else None,
-                "logprobs": None,
+                "logprobs": self._new_logprobs(choice, index),
             }
-            if self._logprobs:
-                part["logprobs"] = self._chat_scores(scores) if self._chat else self._text_scores(scores, choice)
             if not self._chat:
-                part["text"] = text
+                part["text"] = text if choice.started else choice.echo + text
             elif self._ticket.streaming:
                 part["delta"] = {"content": text} | ({} if choice.started else {"role": "assistant"})
             else:
                 part["message"] = {"role": "assistant", "content": text, "refusal": None}
+            if done:
+                unread = {"messages_dropped": request.messages_dropped, "tokens_forgotten": request.tokens_forgotten}
+                part |= {name: count for name, count in unread.items() if count}
             choice.started, choice.finished = True, done
             parts.append(part)
         return parts
 
-    def _spelling(self, token: int) -> str:
-        return self._tokenizer.readable([token])[0]
-
-    def _chat_scores(self, scores: Sequence[TokenScore]) -> dict[str, Any]:
-        def entry(token: int, logprob: float) -> dict[str, Any]:
-            return {
-                "token": self._spelling(token),
-                "logprob": logprob,
-                "bytes": list(self._tokenizer.token_bytes(token)),
-            }
-
-        content = [
-            entry(score.token, score.logprob) | {"top_logprobs": [entry(*each) for each in score.top]}
-            for score in scores
-        ]
-        return {"content": content, "refusal": None}
-
-    def _text_scores(self, scores: Sequence[TokenScore], choice: Choice) -> dict[str, list[Any]]:
-        found: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for score in scores:
-            known = score.logprob == score.logprob
-            top = {self._spelling(token): logprob for token, logprob in [*score.top, (score.token, score.logprob)]}
-            values = (
-                self._spelling(score.token),
-                score.logprob if known else None,
-                top if known else None,
-                choice.offset,
-            )
-            for column, value in zip(found.values(), values, strict=True):
-                column.append(value)
-            choice.offset += sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.token_bytes(score.token))
-        return found
+    def _new_logprobs(self, choice: Choice, index: int) -> dict[str, Any] | None:
+        written = choice.request.logprobs
+        if self._logprobs is None or written is None:
+            return None
+        spans = [Span(written, choice.scored, len(written))]
+        choice.scored = spans[0].end
+        if choice.echo_logprobs is not None and not choice.started:
+            spans.insert(0, Span(choice.echo_logprobs, 0, len(choice.echo_logprobs)))
+        return self._logprobs.for_chat(spans) if self._chat else self._logprobs.for_completion(spans, index)

@@ -1,9 +1,11 @@
 """Request bodies. A parameter that would change the result is either implemented or refused by name."""
 
 import asyncio
-from typing import Annotated, Any, Literal, TypeVar
+import re
+from difflib import get_close_matches
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 from starlette.requests import ClientDisconnect, Request
 
 from lmkiln.model import MOST_LOGPROBS
@@ -14,35 +16,51 @@ Tokens = Annotated[int, Field(ge=0, le=limits.NEW_TOKENS)] | None
 Alternatives = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)] | None
 Texts = Annotated[str | list[str] | list[int] | list[list[int]], Field(union_mode="left_to_right")]
 
-# These only label or route a request.
-_HARMLESS = {
-    "user",
-    "store",
-    "metadata",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
-    "prompt_cache_retention",
-    "parallel_tool_calls",
-}
+# These only label, route or speed up a request.
+_HARMLESS = re.compile(
+    r"user|store|metadata|service_tier|safety_identifier|prompt_cache_.*|cache_prompt|parallel_tool_calls|prediction"
+)
 # These are accepted at the values that ask for nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "presence_penalty": (0,),
-    "frequency_penalty": (0,),
-    "logit_bias": ({},),
-    "best_of": (1,),
+    **dict.fromkeys(("best_of", "num_beams", "length_penalty", "typical_p"), (1,)),
+    **dict.fromkeys(("tools", "functions", "stop_token_ids", "bad_words"), ([],)),
+    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+    **dict.fromkeys(("min_tokens", "mirostat", "use_beam_search", "continue_final_message"), (0,)),
+    **dict.fromkeys(("add_generation_prompt", "skip_special_tokens", "normalize"), (True,)),
     "suffix": ("",),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
     "response_format": ({"type": "text"},),
     "modalities": (["text"],),
 }
+# What OpenAI, vLLM, llama.cpp and transformers name the things that steer a result. Clients send new fields all the
+# time, and any other is named in the reply as ignored.
+_STEERING = re.compile(
+    r"penal|sampl|temp|^(top|min|max|stop|guided|dry|xtc|num|n)_|logit|logprob|grammar|schema|regex|format|beam|mirostat"
+    r"|tool|function|audio|search|lora|truncat|instruct|think|reasoning|special|allowed|dtype|include_stop"
+    r"|^(structured_outputs|documents|system|images?|options)$"
+)
 
 
 class Body(BaseModel):
     model_config = ConfigDict(extra="allow", strict=True, allow_inf_nan=False)
 
+    takes_unknown: ClassVar[bool] = False  # only where clients are written for other servers
     model: str | None = None
+
+    def ignored(self) -> list[str]:
+        """The fields that we do not know and that are taken to be harmless. Any other is refused."""
+        if len(self.model_extra or ()) > limits.UNKNOWN_FIELDS:
+            raise Refusal(400, f"The body has over {limits.UNKNOWN_FIELDS} unknown fields.")
+        names = []
+        for name, value in (self.model_extra or {}).items():
+            if value is None or _HARMLESS.fullmatch(name) or value in _NEUTRAL.get(name, ()):
+                continue
+            name = name[:60]
+            close = get_close_matches(name.lower(), type(self).model_fields, n=1, cutoff=0.8)
+            if close or name in _NEUTRAL or _STEERING.search(name.lower()) or not self.takes_unknown:
+                hint = f" Did you mean {close[0]}?" if close else ""
+                raise Refusal(400, f"The parameter {name} is not supported.{hint}", name, "unsupported_parameter")
+            names.append(name)
+        return names
 
 
 class StreamOptions(BaseModel):
@@ -50,6 +68,8 @@ class StreamOptions(BaseModel):
 
 
 class Writing(Body):
+    takes_unknown = True
+
     max_tokens: Tokens = None
     max_completion_tokens: Tokens = None
     n: Annotated[int, Field(ge=1, le=limits.CHOICES)] | None = None
@@ -57,7 +77,12 @@ class Writing(Body):
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
-    repetition_penalty: float | None = None
+    repetition_penalty: float | None = Field(
+        None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[Annotated[int, Field(strict=False)], float] | None = None  # JSON's keys are strings
     stop: str | list[str] | None = None
     seed: int | None = None
     ignore_eos: bool | None = None
@@ -68,6 +93,7 @@ class Writing(Body):
 class Completion(Writing):
     prompt: Texts | None
     echo: bool | None = None
+    markers: bool | None = None  # true by default, as in other servers: a prompt may be a rendered chat
     logprobs: Alternatives = None
 
 
@@ -75,13 +101,15 @@ class Turn(BaseModel):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[dict[str, Any]] | None = None
     tool_calls: Annotated[list[Any], Field(max_length=0)] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
 
     def message(self) -> dict[str, str]:
         parts = self.content if isinstance(self.content, list) else [{"type": "text", "text": self.content or ""}]
         for part in parts:
             if part.get("type") != "text" or not isinstance(part.get("text"), str):
                 raise Refusal(400, f"Only parts of text are supported, not {str(part.get('type'))[:40]!r}.", "messages")
-        return {
+        return self.model_dump(include={"name", "reasoning_content"}, exclude_none=True) | {
             "role": "system" if self.role == "developer" else self.role,
             "content": "".join(part["text"] for part in parts),
         }
@@ -91,12 +119,27 @@ class Chat(Writing):
     messages: list[Turn]
     logprobs: bool | None = None
     top_logprobs: Alternatives = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None  # one more variable for the template
 
 
 class Embeddings(Body):
+    takes_unknown = True
+
     input: Texts
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = None
+    prompt_name: str | None = Field(None, validation_alias=AliasChoices("prompt_name", "input_type"))
+    own_token_ids: bool = False  # says that ids in `input` are this model's
+
+
+class Tokenizing(Body):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class Detokenizing(Body):
+    tokens: list[int]
 
 
 class Matching(Body):
@@ -129,9 +172,7 @@ async def read_body(request: Request, kind: type[Parsed]) -> Parsed:
         problem = error.errors(include_input=False, include_url=False)[0]
         param = str(problem["loc"][0]) if problem["loc"] else None
         raise Refusal(400, f"{param or 'The body'}: {problem['msg']}.", param) from None
-    for name, value in (body.model_extra or {}).items():
-        if value is not None and name not in _HARMLESS and value not in _NEUTRAL.get(name, ()):
-            raise Refusal(400, f"The parameter {name[:60]} is not supported.", name[:60], "unsupported_parameter")
+    body.ignored()
     return body
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from anyio import CapacityLimiter, to_thread
+from anyio import CapacityLimiter, move_on_after, to_thread
 from pydantic_core import to_json
 from starlette.responses import Response
 
@@ -17,12 +17,19 @@ from lmkiln.model import Model
 from lmkiln.server import limits, schemas
 from lmkiln.server.driver import Driver
 from lmkiln.server.errors import Refusal, busy
+from lmkiln.server.logprobs import LogprobWriter
 from lmkiln.server.metrics import Metrics
 from lmkiln.server.replies import Reply
 from lmkiln.server.writing import Order
 from lmkiln.tokenizer import CHARACTERS_PER_TOKEN
 
 Result = TypeVar("Result")
+
+_HEALTH_SECONDS = 0.5  # for a look at the sheet's files; after an edit, indexing goes on in the background
+_FOREIGN_IDS = (
+    "input holds token ids, which as a rule are OpenAI's and mean nothing to this model. Send text: in LangChain, use "
+    "OpenAIEmbeddings(check_embedding_ctx_length=False). If they are this model's ids, add own_token_ids: true."
+)
 
 
 class Service:
@@ -34,6 +41,7 @@ class Service:
         self._models = {each.short_name: each for each in (model, self.embedder) if each}
         self._started, self._jobs, self._threads = int(time.time()), 0, CapacityLimiter(4)
         self._inspecting = CapacityLimiter(1)  # each one can take hundreds of megabytes
+        self._watching, self._sheet_is_stale = CapacityLimiter(1), False
 
     async def _compute(self, work: Callable[[], Result], threads: CapacityLimiter | None = None) -> Result:
         if self._jobs >= limits.JOBS:
@@ -48,6 +56,46 @@ class Service:
         """A reply can be megabytes of numbers, which the standard library writes several times as slowly."""
         body = await self._compute(lambda: to_json(work(), inf_nan_mode="null"), threads)
         return Response(body, media_type="application/json")
+
+    async def health(self) -> dict[str, str]:
+        """Anyone may ask, so it gives no path or cell. The log has those."""
+        faq = self.faq
+        if faq is not None and self._watching.available_tokens:
+            with move_on_after(_HEALTH_SECONDS):
+                problem = await to_thread.run_sync(lambda: faq.problem, limiter=self._watching, abandon_on_cancel=True)
+                self._sheet_is_stale = problem is not None
+        if self._sheet_is_stale:
+            return {
+                "status": "degraded",
+                "sheet": "It cannot be read, so its last good version is in use. See the log.",
+            }
+        return {"status": "ok"}
+
+    def _writer(self) -> Model:
+        if self.model is None or self.driver is None:
+            raise Refusal(400, "This server has no model that writes text.", "model")
+        return self.model
+
+    def tokenizer_info(self) -> dict[str, str | None]:
+        """This and the next two are as in vLLM. lm-eval looks for them, and then needs no tokenizer of its own."""
+        tokenizer = self._writer().tokenizer
+        return {"eos_token": None, "chat_template": tokenizer.markers.chat_template, **tokenizer.named_markers()}
+
+    async def tokenize(self, body: schemas.Tokenizing) -> Response:
+        model = self._writer()
+
+        def work() -> dict[str, Any]:
+            encode = model.tokenizer.encode_prompt if body.add_special_tokens else model.tokenizer.encode
+            tokens = encode(body.prompt, markers=True)
+            return {"count": len(tokens), "max_model_len": model.spec.context, "tokens": tokens}
+
+        return await self._answer(work)
+
+    async def detokenize(self, body: schemas.Detokenizing) -> Response:
+        model = self._writer()
+        return await self._answer(
+            lambda: {"prompt": model.tokenizer.decode(body.tokens and model.prompt_tokens(body.tokens), markers=True)}
+        )
 
     def models(self) -> list[dict[str, Any]]:
         return [
@@ -72,20 +120,20 @@ class Service:
         }
 
     async def write(self, body: schemas.Completion | schemas.Chat) -> Reply:
-        if self.model is None or self.driver is None:
-            raise Refusal(400, "This server has no model that writes text.", "model")
-        model, started, order = self.model, time.monotonic(), Order(self.model, body)
+        model, started = self._writer(), time.monotonic()
+        order = Order(model, body)
+        assert self.driver is not None
         self.driver.check_room(order.sequences)
         choices, prompt_tokens = order.prepare() if order.quick else await self._compute(order.prepare)
         return Reply(
             self.driver.submit([choice.request for choice in choices], bool(body.stream)),
             choices,
-            model.tokenizer,
             model=model.short_name,
             chat=order.chat,
-            logprobs=order.logprobs is not None,
+            logprobs=None if order.logprobs is None else LogprobWriter(model.tokenizer),
             prompt_tokens=prompt_tokens,
             stream_usage=bool(body.stream_options and body.stream_options.include_usage),
+            notes=_notes(body),
             on_end=lambda *counts: self.metrics.wrote(time.monotonic() - started, *counts),
         )
 
@@ -95,19 +143,21 @@ class Service:
             raise Refusal(400, "This server has no model to embed with.", "model")
         if not 0 < len(texts) <= limits.TEXTS:
             raise Refusal(400, f"input must hold 1 to {limits.TEXTS} texts.", "input")
-        if body.dimensions not in (None, embedder.spec.width):
-            raise Refusal(400, f"This model's vectors have {embedder.spec.width} dimensions.", "dimensions")
+        if body.dimensions not in (None, embedder.dimensions):
+            raise Refusal(400, f"This model's vectors have {embedder.dimensions} dimensions.", "dimensions")
+        if not (isinstance(texts[0], str) or body.own_token_ids):
+            raise Refusal(400, _FOREIGN_IDS, "input")
 
         def work() -> dict[str, Any]:
-            ids = embedder.embedding_tokens(texts)[0]
-            vectors, count = embedder.embed(ids).astype("<f4"), sum(map(len, ids))
+            vectors, count = embedder.embed_and_count(texts, normalize=True, prompt_name=body.prompt_name)
+            vectors = vectors.astype("<f4", copy=False)
             encoded = (
                 base64.b64encode(row).decode() if body.encoding_format == "base64" else row.tolist() for row in vectors
             )
             data = [
                 {"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(encoded)
             ]
-            return {
+            return _notes(body) | {
                 "object": "list",
                 "data": data,
                 "model": embedder.short_name,
@@ -131,3 +181,7 @@ class Service:
         if len(tokens) > limits.INSPECTED_TOKENS or len(body.text) > CHARACTERS_PER_TOKEN * limits.INSPECTED_TOKENS:
             raise Refusal(400, f"The text may have at most {limits.INSPECTED_TOKENS} tokens.", "text")
         return await self._answer(lambda: model.inspect(tokens).payload(), self._inspecting)
+
+
+def _notes(body: schemas.Body) -> dict[str, Any]:
+    return {"ignored_parameters": names} if (names := body.ignored()) else {}

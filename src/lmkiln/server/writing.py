@@ -1,11 +1,12 @@
 """From a request for a completion or a chat to the engine's requests."""
 
-from math import nan
 from typing import Any
 
+from lmkiln.chat import ChatPrompt
 from lmkiln.engine import reading
-from lmkiln.engine.request import TokenScore, score_token
+from lmkiln.engine.logprobs import Logprobs
 from lmkiln.model import Model
+from lmkiln.sampling import Sampling
 from lmkiln.server import limits, schemas
 from lmkiln.server.errors import Refusal
 from lmkiln.server.replies import Choice
@@ -13,7 +14,7 @@ from lmkiln.tokenizer import CHARACTERS_PER_TOKEN
 
 _COMPLETION_TOKENS, _CHAT_TOKENS = 16, 1024  # if the request names no limit; the first is OpenAI's
 _QUICK_CHARACTERS = 8000
-_SAMPLING = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "stop", "ignore_eos"}
+_SAMPLING = {*Sampling.model_fields, "logit_bias", "stop", "ignore_eos"}
 
 
 class Order:
@@ -30,6 +31,7 @@ class Order:
             self._prompts, self._echo = [messages], False
             self.logprobs = (body.top_logprobs or 0) if body.logprobs else None
             size = sum(len(message["content"]) + 20 for message in messages)
+            size += len(str(body.chat_template_kwargs))
             longest = len(messages[-1]["content"]) if messages else 0  # earlier turns can be dropped
         else:
             self._prompts = schemas.as_list(body.prompt or "")
@@ -49,29 +51,45 @@ class Order:
     def _check_length(self, tokens: float) -> None:
         if tokens > (context := self._model.spec.context):
             message = f"The prompt is longer than this model's context of {context} tokens."
+            message += "" if self.chat else f" Shorten it, or with lm-eval set max_length={context}."
             raise Refusal(400, message, "messages" if self.chat else "prompt", "context_length_exceeded")
+
+    def _encode(self, prompt: Any) -> ChatPrompt:
+        body = self._body
+        if isinstance(body, schemas.Completion):
+            return ChatPrompt(self._model.prompt_tokens(prompt, markers=body.markers is not False), 0)
+        variables = body.model_dump(include={"reasoning_effort"}, exclude_none=True) | (body.chat_template_kwargs or {})
+        return self._model.chat_prompt(prompt, self._max_tokens, variables)
 
     def prepare(self) -> tuple[list[Choice], int]:
         """Each choice, and the number of tokens in the prompts."""
-        model, seed, most = self._model, self._body.seed, self._max_tokens
-        encoded = [model.chat_prompt(each, most) if self.chat else model.prompt_tokens(each) for each in self._prompts]
-        self._check_length(max(map(len, encoded)))
-        options: Any = self._body.model_dump(include=_SAMPLING) | {"max_tokens": most, "logprobs": self.logprobs}
+        model, seed, encoded = self._model, self._body.seed, list(map(self._encode, self._prompts))
+        lengths = [len(each.tokens) for each in encoded]
+        self._check_length(max(lengths))
+        scored = self.sequences * self._max_tokens + (sum(lengths) if self._scores_prompt else 0)
+        if self.logprobs is not None and scored * (1 + self.logprobs) > limits.LOGPROBS:
+            message = f"A request may ask for {limits.LOGPROBS:,} log probabilities. Lower max_tokens, n or logprobs."
+            raise Refusal(400, message, "logprobs")
+        options: Any = self._body.model_dump(include=_SAMPLING)
+        options |= {"max_tokens": self._max_tokens, "logprobs": self.logprobs}
         choices = []
-        for prompt, tokens in zip(self._prompts, encoded, strict=True):
-            echo = "" if not self._echo else prompt if isinstance(prompt, str) else model.tokenizer.decode(tokens)
-            scores = _prompt_scores(model, tokens, self.logprobs or 0) if self._scores_prompt else []
+        for given, prompt in zip(self._prompts, encoded, strict=True):
+            echo = ""
+            if self._echo:
+                echo = given if isinstance(given, str) else model.tokenizer.decode(prompt.tokens, markers=True)
+            scores = _prompt_logprobs(model, prompt.tokens, self.logprobs or 0) if self._scores_prompt else None
             for copy in range(self._copies):
-                request = model.request(tokens, seed=None if seed is None else seed + copy, **options)
+                request = model.request(prompt, seed=None if seed is None else seed + copy, **options)
                 choices.append(Choice(request, echo, scores))
-        return choices, sum(map(len, encoded))
+        return choices, sum(lengths)
 
 
-def _prompt_scores(model: Model, tokens: list[int], top: int) -> list[TokenScore]:
+def _prompt_logprobs(model: Model, tokens: list[int], alternatives: int) -> Logprobs:
     if max(tokens) >= model.scheduler.choices:
         raise Refusal(400, "The prompt has tokens that this model gives no probability.", "prompt")
+    logprobs = Logprobs(alternatives)
+    logprobs.add(tokens[0], None)
     rows = (row for some in reading.read(model.scheduler, tokens[:-1]) for row in some)
-    return [
-        TokenScore(tokens[0], nan, []),
-        *(score_token(row, token, top) for row, token in zip(rows, tokens[1:], strict=True)),
-    ]
+    for row, token in zip(rows, tokens[1:], strict=True):
+        logprobs.add(token, row)
+    return logprobs

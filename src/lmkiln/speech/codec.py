@@ -36,5 +36,5 @@ def stored_codec(config: Mapping[str, Any], weights: Weights) -> Codec:
 
 
 def open_codec(name: str) -> Codec:
-    folder = hub.fetch(name) if hub.is_id(name) else Path(name)
+    folder = hub.fetch(name) if hub.full_id(name) and not Path(name).exists() else Path(name)
     return stored_codec(read_json(folder / "config.json"), read_weights(folder))

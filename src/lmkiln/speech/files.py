@@ -11,8 +11,8 @@ import numpy as np
 from lmkiln.checkpoint import Checkpoint, Manifest, read_json
 from lmkiln.errors import UserError, reading
 from lmkiln.formats import hub, names
-from lmkiln.formats.families import refuse_settings
 from lmkiln.formats.huggingface import read_weights
+from lmkiln.formats.settings import Settings
 from lmkiln.formats.torch_files import open_torch_files, unwrapped
 from lmkiln.presets import make_spec
 from lmkiln.speech.codec import Codec, open_codec, stored_codec
@@ -42,14 +42,14 @@ class BarkFiles:
 def open_bark(name: str, codec: str | None = None) -> BarkFiles:
     folder = Path(name).expanduser()
     if not folder.is_dir():
-        if not hub.is_id(name):
+        if not hub.full_id(name):
             raise UserError(f"There is no Bark model at {name}. Name a folder or a hub id, such as suno/bark-small.")
         folder = hub.fetch(name)
     local = folder / "tokenizer.json"
     with reading(name, "a Bark model"):
         if (folder / "config.json").exists():
             config, everything = read_json(folder / "config.json"), read_weights(folder)
-            refuse_settings(config, {"model_type": ("bark",)}, f"{name}/config.json")
+            Settings(config, f"{name}/config.json").choice("model_type", ["bark"])
             parts = {
                 stage: (everything.under(f"{prefix}."), config[f"{prefix}_config"]["num_heads"])
                 for stage, (prefix, _) in _STAGES.items()

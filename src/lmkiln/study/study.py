@@ -192,7 +192,6 @@ class Study:
             preset=run.variant.preset or design.preset,
             device=design.machine.device,
             asked=design.asked,
-            files=[path.name for path in self._source.paths[:100]],
             fingerprint=design.fingerprint,
             planned_tokens=brief.tokens(spec),
             data=design.data,

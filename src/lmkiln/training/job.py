@@ -17,7 +17,7 @@ from lmkiln.errors import UserError
 from lmkiln.presets import get_preset
 from lmkiln.spec import Spec
 from lmkiln.tokenizer import Tokenizer
-from lmkiln.training.plan import Brief, Tuning, choose_spec
+from lmkiln.training.plan import Brief, choose_spec
 from lmkiln.training.settings import TrainSettings
 
 Row = TypeVar("Row")
@@ -30,7 +30,8 @@ class DataPlan(BaseModel):
 
     share: float = Field(default=1.0, ge=1e-9, le=1)  # of the data that is prepared
     read_limit: PositiveInt | None = None  # the bytes of text that there was time to read
-    longest: PositiveInt | None = None  # the tokens of a text to embed
+    longest: PositiveInt | None = None  # the tokens of an example, or of a text to embed; the sequence length if None
+    held_out: bool = False  # whether some wordings of classes are kept for validation
 
     def sample(self, rows: Sequence[Row]) -> list[Row]:
         """That share of them. Not every nth one: a sheet may alternate between languages or topics."""
@@ -51,8 +52,8 @@ class Record(BaseModel):
     lora: int | None = Field(default=None, ge=1, le=1024)
     device: str
     asked: dict[str, str]
-    files: list[str]
-    fingerprint: str
+    fingerprint: str  # of the data
+    sources: dict[str, str] = {}  # fingerprints of the base model and of the plug-in, where there are any
     planned_tokens: int = Field(ge=1, lt=1 << 80)
     data: DataPlan
     settings: TrainSettings
@@ -72,11 +73,6 @@ class Start:
 
     base: Checkpoint | None = None
     tokenizer: Tokenizer | None = None
-    lora: int | None = None
-
-    @property
-    def tuning(self) -> Tuning | None:
-        return Tuning(self.lora) if self.base else None
 
     def spec(self, brief: Brief, data_bytes: int, tokenizer: Tokenizer, **defaults: Any) -> Spec:
         if self.base is None:
@@ -91,8 +87,17 @@ class Start:
         return spec
 
     def manifest(self, brief: Brief, spec: Spec, tokenizer: Tokenizer) -> Manifest:
-        sampling = self.base.manifest.sampling if self.base else get_preset(brief.preset).sampling
-        return Manifest(model=spec, markers=tokenizer.markers, sampling=sampling)
+        if self.base is None:
+            return Manifest(model=spec, markers=tokenizer.markers, sampling=get_preset(brief.preset).sampling)
+        kept = self.base.manifest.model_dump(include={"sampling", "stopping", "pooling"})
+        return Manifest(model=spec, markers=tokenizer.markers, provenance=self.base.manifest.history, **kept)
+
+
+class Retrieval(NamedTuple):
+    """Held-out texts, and the stored ones that they are matched against. A text's target is its class."""
+
+    asked: Batch
+    stored: Batch
 
 
 @dataclass(frozen=True)
@@ -106,6 +111,7 @@ class Material:
     recital: Batch | None = None  # answers that the model should know by heart
     stored_answers: int = 0
     question: str = ""  # to show an answer to
+    retrieval: Retrieval | None = None  # when a model is tuned to embed by class
     class_members: Batch | None = None  # some texts of each class, when embedding by class
     scored: bool = False  # when embedding pairs
 

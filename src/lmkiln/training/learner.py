@@ -10,7 +10,8 @@ import platform
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -22,12 +23,13 @@ from lmkiln.nn import ops
 from lmkiln.nn.devices import DTYPES, autocast, compiled
 from lmkiln.nn.fused.ops import FusedOps, fully_fused
 from lmkiln.spec import IGNORED
-from lmkiln.training.objective import Objective
+from lmkiln.training.objective import Likeness, Objective, contrastive_loss
 from lmkiln.training.optimizer import make_groups
 from lmkiln.training.ranks import Ranks
 from lmkiln.training.settings import TrainSettings
 
 Result = TypeVar("Result")
+Forward = Callable[[int, int, list[Any]], tuple[Tensor, Tensor]]  # of a worker, a first row, and a micro-batch
 
 
 class Learner:
@@ -81,6 +83,7 @@ class Learner:
 
     def _micro_batches(self, batch: Batch, worker: int) -> Iterator[tuple[int, list[Any]]]:
         """This worker's rows on the device, with the number of the first in the whole batch."""
+        batch = batch.padded(self.ranks.count)  # DDP waits for a gradient from every process
         rows, time = batch.tokens.shape
         share, shares = self.ranks.rank * len(self._replicas) + worker, self.ranks.count * len(self._replicas)
         start, end = rows * share // shares, rows * (share + 1) // shares
@@ -96,8 +99,11 @@ class Learner:
             yield (first, [None if part is None else self._upload(part) for part in batch.rows(slice(first, last))])
 
     def _upload(self, array: np.ndarray) -> Tensor:
+        """Only a copy from pinned memory may be left to run on: torch keeps that alive until the copy is done."""
         tensor = torch.from_numpy(np.ascontiguousarray(array))
-        return (tensor.pin_memory() if self.device.type == "cuda" else tensor).to(self.device, non_blocking=True)
+        if self.device.type == "cuda":
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor.to(self.device)
 
     def _ops(self, worker: int, precision: str) -> ops.Ops:
         """A timed run starts on plain torch rather than wait for the kernels to compile."""
@@ -115,26 +121,74 @@ class Learner:
     def find_gradients(self, batch: Batch, step: int) -> Tensor:
         """Return this process's part of the batch's mean loss."""
         seed, count = xxhash.xxh3_64_intdigest(str(step).encode(), self.settings.seed), max(1, batch.counted)
-        if self.objective.model.spec.dropout or self.objective.model.spec.plugins:
+        draws = self.objective.model.spec.dropout or self.objective.model.spec.plugins
+        if draws:
             torch.manual_seed(seed ^ self.ranks.rank)
         weight = self._loss_scale * (self.ranks.count / count)  # DDP takes the mean over processes
+        backends = [self._ops(worker, self.settings.precision) for worker in range(len(self._replicas))]
 
-        def work(worker: int) -> Tensor:
-            trainer, backend = self._trainers[worker], self._ops(worker, self.settings.precision)
+        def forward(worker: int, first: int, inputs: list[Any]) -> tuple[Tensor, Tensor]:
+            backends[worker].seed_dropout(seed, first)
+            with ops.using(backends[worker]), autocast(self.device, self.settings.precision):
+                outputs: tuple[Tensor, Tensor] = self._trainers[worker](*inputs)
+            return outputs
+
+        def learn(worker: int, backward: Callable[[int, list[Any]], Tensor]) -> Tensor:
             for group in (group for groups in self._groups for group in groups):
                 group.gradients[worker].zero_()
             total, parts = torch.zeros((), device=self.device), list(self._micro_batches(batch, worker))
             for first, inputs in parts:
-                backend.seed_dropout(seed, first)
-                quiet = trainer.no_sync() if self.ranks.count > 1 and first != parts[-1][0] else nullcontext()
-                with quiet, ops.using(backend):
-                    with autocast(self.device, self.settings.precision):
-                        objective, plain = trainer(*inputs)
-                    (objective * weight).backward()
-                total += plain.detach()
+                syncing = self.ranks.count == 1 or first == parts[-1][0]
+                with nullcontext() if syncing else self._trainers[worker].no_sync(), ops.using(backends[worker]):
+                    total += backward(first, inputs)
             return total
 
-        return torch.stack(self._each(work)).sum() / count
+        def separately(worker: int, first: int, inputs: list[Any]) -> Tensor:
+            objective, plain = forward(worker, first, inputs)
+            (objective * weight).backward()
+            return plain.detach()
+
+        if not self.objective.contrastive:
+            return torch.stack(self._each(lambda worker: learn(worker, partial(separately, worker)))).sum() / count
+
+        # Every pair's loss depends on all the others. So the vectors come first, then the loss's gradient for each,
+        # and only then the backward passes (Gao et al., 2021, "gradient caching").
+        graphs: dict[int, Tensor] = {}
+        pairs, places = self._pair_vectors(batch, forward, graphs)
+        loss = contrastive_loss(pairs.requires_grad_())
+        (gradients,) = torch.autograd.grad(loss * weight, pairs)
+        if draws:
+            torch.manual_seed(seed ^ self.ranks.rank)  # the second forward pass must drop what the first did
+
+        def jointly(worker: int, first: int, inputs: list[Any]) -> Tensor:
+            vectors = graphs.pop(first) if first in graphs else torch.stack(forward(worker, first, inputs), dim=1)
+            vectors.backward(gradients[places[first] : places[first] + len(vectors)])
+            return torch.zeros((), device=self.device)
+
+        self._each(lambda worker: learn(worker, partial(jointly, worker)))
+        return loss.detach() / count / self.ranks.count
+
+    def _pair_vectors(
+        self, batch: Batch, forward: Forward, graphs: dict[int, Tensor] | None = None
+    ) -> tuple[Tensor, np.ndarray]:
+        """(pairs, 2, width) for the whole batch, over all processes, and the place of each row's first pair.
+
+        A worker with one micro-batch leaves its graph in `graphs`, by its first row, and need not run it again.
+        """
+        places = np.r_[0, (batch.padded(self.ranks.count).targets != IGNORED).sum(axis=1).cumsum()]
+        pairs = torch.zeros(int(places[-1]), 2, self.objective.model.spec.width, device=self.device)
+
+        def work(worker: int) -> None:
+            parts = list(self._micro_batches(batch, worker))
+            for first, inputs in parts:
+                with torch.set_grad_enabled(graphs is not None and len(parts) == 1):
+                    vectors = torch.stack(forward(worker, first, inputs), dim=1)
+                pairs[places[first] : places[first] + len(vectors)] = vectors.detach()
+                if graphs is not None and vectors.requires_grad:
+                    graphs[first] = vectors
+
+        self._each(work)
+        return self.ranks.total(pairs), places
 
     @torch.no_grad()
     def update(self, step: int, schedule: float) -> None:
@@ -150,19 +204,42 @@ class Learner:
                 group.gradients[0].nan_to_num_(0, 0, 0)
         self._each(lambda worker: [group.update(step, schedule, scale) for group in self._groups[worker]])  # type: ignore[func-returns-value]
 
+    @contextmanager
+    def _evaluating(self, worker: int, precision: str) -> Iterator[Objective]:
+        """The worker's replica, without dropout or gradients."""
+        with torch.no_grad(), ops.using(self._ops(worker, precision)), autocast(self.device, precision):
+            yield self._replicas[worker].eval()
+        self._replicas[worker].train()
+
     def total_loss(self, batch: Batch, precision: str | None = None) -> float:
         """The summed loss, without dropout or label smoothing."""
-        precision = precision or self.settings.precision
 
-        @torch.no_grad()
+        def forward(worker: int, first: int, inputs: list[Any]) -> tuple[Tensor, Tensor]:
+            with self._evaluating(worker, precision or self.settings.precision) as replica:
+                return replica.forward(*inputs)
+
         def work(worker: int) -> Tensor:
-            replica = self._replicas[worker].eval()
-            with ops.using(self._ops(worker, precision)), autocast(self.device, precision):
-                losses = [replica.forward(*inputs)[1].cpu() for _, inputs in self._micro_batches(batch, worker)]
-            replica.train()
+            losses = [forward(worker, *part)[1].cpu() for part in self._micro_batches(batch, worker)]
             return torch.tensor(losses, dtype=torch.float64).sum()
 
+        if self.objective.contrastive:
+            return float(contrastive_loss(self._pair_vectors(batch, forward)[0]))
         return float(self.ranks.total(torch.stack(self._each(work)).sum()))
+
+    def text_vectors(self, batch: Batch) -> Tensor:
+        """(texts, width), in the order of their targets, for a model that is learning to embed."""
+        places = np.r_[0, (batch.padded(self.ranks.count).targets != IGNORED).sum(axis=1).cumsum()]
+        found = torch.zeros(int(places[-1]), self.objective.model.spec.width, device=self.device)
+
+        def work(worker: int) -> None:
+            with self._evaluating(worker, self.settings.precision) as replica:
+                for first, (tokens, targets, segments) in self._micro_batches(batch, worker):
+                    vectors, firsts = cast(Likeness, replica).vectors(tokens, segments)
+                    vectors = vectors[targets.flatten()[firsts] != IGNORED]
+                    found[places[first] : places[first] + len(vectors)] = vectors
+
+        self._each(work)
+        return self.ranks.total(found)
 
     @torch.no_grad()
     def recited(self, batch: Batch) -> int:

@@ -17,7 +17,9 @@ from lmkiln.checkpoint import Metric
 from lmkiln.data.batches import Batch, Batches
 from lmkiln.errors import UserError
 from lmkiln.progress import duration, progress_bar, quantity
+from lmkiln.spec import IGNORED
 from lmkiln.training.folder import RunFolder, RunState
+from lmkiln.training.job import Retrieval
 from lmkiln.training.learner import Learner
 
 log = logging.getLogger(__name__)
@@ -43,15 +45,16 @@ class Loop:
     started: float  # by time.monotonic, less the time of earlier sittings
     closing_seconds: float = 0.0  # of the budget, for whatever the caller does afterwards
     checks: int = 8  # validations in a run, the last at its end
-    tuning: bool = False  # whether the first weights are a trained model's, which is safe elsewhere
+    base_weights: Mapping[str, np.ndarray] | None = None  # of the trained model that the run goes on from
+    retrieval: Retrieval | None = None  # if given, weights are judged by this, and not by the loss
     on_record: Callable[[Metric], None] = lambda record: None
 
     def run(self) -> None:
         settings, state = self.learner.settings, self.state
         self._check_seconds = 0.0
-        if self.tuning and not state.step and self.validation is not None:
+        if self.base_weights is not None and not state.step and self.validation is not None:
             began = time.monotonic()
-            self._add_metrics(val_loss=self.learner.total_loss(self.validation) / self.validation.counted)
+            self._add_metrics(**self._validate(self.validation))
             self._check_seconds = time.monotonic() - began
         self._sitting = (time.monotonic(), state.progress)
         self._span = (time.monotonic(), state.tokens)
@@ -102,7 +105,7 @@ class Loop:
         """Stop at a loss that no working model has. Until the first save, remember weights that did work."""
         state, limit = self.state, 10 * math.log(self.learner.objective.model.spec.output_vocab_size) + 10
         if loss < limit:
-            if self.folder and not (state.best_step or self.tuning) and state.step & (state.step - 1) == 0:
+            if self.folder and not state.best_step and self.base_weights is None and state.step & (state.step - 1) == 0:
                 weights = self.learner.objective.weights()
                 self._last_good = {name: weight.clone() for name, weight in weights.items()}
             return
@@ -134,14 +137,28 @@ class Loop:
         state.metrics.append(Metric(step=state.step, tokens=state.tokens, seconds=round(state.seconds, 3), **values))
         self.on_record(state.metrics[-1])
 
+    def _validate(self, validation: Batch) -> dict[str, float]:
+        figures = {"val_loss": self.learner.total_loss(validation) / validation.counted}
+        if self.retrieval is not None:
+            asked, stored = map(self.learner.text_vectors, self.retrieval)
+            truths, classes = (batch.targets[batch.targets != IGNORED] for batch in self.retrieval)
+            figures["val_accuracy"] = float(np.mean(classes[(asked @ stored.T).argmax(1).cpu().numpy()] == truths))
+        return figures
+
+    def _worse_than_base(self) -> bool:
+        base, latest = self.state.metrics[0], self.state.metrics[-1]
+        if base.val_accuracy is not None and latest.val_accuracy is not None:
+            return latest.val_accuracy < base.val_accuracy
+        return base.step == 0 and (latest.val_loss or 0) > (base.val_loss or 0)
+
     def _check(self, scheduled: bool) -> None:
         """Validate and save. A check out of turn changes nothing that the rest of the run depends on."""
         settings, state, began = self.learner.settings, self.state, time.monotonic()
         loss = None
         if self.validation is not None:
-            loss = self.learner.total_loss(self.validation) / self.validation.counted
-            self._watch(loss)
-            self._add_metrics(val_loss=loss)
+            figures = self._validate(self.validation)
+            self._watch(loss := figures["val_loss"])
+            self._add_metrics(**figures)
         elif not all(weight.isfinite().all() for weight in self.learner.objective.parameters()):
             self._watch(math.nan)
         better = loss is None or state.best_loss is None or loss < state.best_loss
@@ -154,11 +171,14 @@ class Loop:
         keep = settings.keep == "last" or (better and (scheduled or state.best_loss is None))
         if keep and scheduled:
             state.best_loss = loss
+        keep = keep and not (settings.beat_base and loss is not None and self._worse_than_base())
         if keep:
             state.best_step, self._last_good = state.step, None
         if self.folder:
             if keep:
                 self.folder.save_weights(_arrays(self.learner.objective.weights()))
+            elif self.base_weights is not None and not state.best_step:
+                self.folder.save_weights(self.base_weights)
             state.seconds = time.monotonic() - self.started
             self.folder.save_state(state, _arrays(self.learner.state()))
             self.folder.save_metrics(state.metrics)

@@ -6,7 +6,7 @@ from math import log2
 import torch
 
 from lmkiln.hardware import usable_memory
-from lmkiln.nn.devices import DTYPES
+from lmkiln.nn.devices import DTYPES, cpu_threads
 from lmkiln.training.memory import Machine
 from lmkiln.training.ranks import Ranks
 
@@ -26,13 +26,10 @@ def _peak_flops(device: torch.device, precision: str, threads: int) -> float:
     """
     size, cores = (384, threads) if device.type == "cpu" else (4096, 1)
     matrix = torch.full((size, size), 0.01, device=device, dtype=DTYPES[precision])
-    before, best = torch.get_num_threads(), float("inf")
-    torch.set_num_threads(1)
-    try:
+    best = float("inf")
+    with cpu_threads(1):
         for _ in range(20):
             start = time.perf_counter()
             (matrix @ matrix)[0, 0].item()
             best = min(best, time.perf_counter() - start)
-    finally:
-        torch.set_num_threads(before)
     return float(cores * 2 ** (round(2 * log2(2 * size**3 / best)) / 2))

@@ -27,8 +27,13 @@ class Machine:
     peak_flops: PositiveFloat | None  # of one process; None when no setting may depend on a timing
 
 
-def fit_batch(machine: Machine, spec: Spec, length: int, trained: int, chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings for batches of sequences of this `length`, with `trained` parameters that learn."""
+def fit_batch(
+    machine: Machine, spec: Spec, length: int, trained: int, chosen: Mapping[str, Any], longest: int = 0
+) -> dict[str, Any]:
+    """Settings for batches of sequences of this `length`, with `trained` parameters that learn.
+
+    A few batches may have sequences of up to `longest` tokens instead, of which a worker takes fewer at once.
+    """
     batch_size, total = chosen["batch_size"], spec.num_parameters()
     if batch_size < machine.ranks:
         raise UserError(f"train.batch_size {batch_size} is too small to share between {machine.ranks} processes.")
@@ -41,17 +46,24 @@ def fit_batch(machine: Machine, spec: Spec, length: int, trained: int, chosen: M
     fixed = 6 * total + (16 + 4 * workers) * trained + _RUNTIME_BYTES
     value_bytes = 4 if machine.precision == "f32" else 2
     layer = value_bytes * (2 * sum(spec.qkv_widths) + 2 * spec.up_width + 2 * spec.width) + 12 * spec.width
-    kept, recomputed = (workers * length * size for size in (spec.layers * layer, layer + 8 * spec.layers * spec.width))
-    room = _USABLE_SHARE * machine.memory - fixed
-    recompute = chosen.get("recompute", kept > room)
-    sequence = recomputed if recompute else kept
-    if sequence > room:
+
+    def sequence_bytes(tokens: int, recompute: bool) -> int:
+        # On a GPU, packed examples need a mask, which the layers share. mps has no fused attention to learn
+        # through, and so keeps every head's weights and their gradient.
+        mask = 0 if machine.device == "cpu" else (1 + value_bytes) * tokens
+        whole_layer = layer + (2 * value_bytes * spec.heads * tokens if machine.device == "mps" else 0)
+        kept = whole_layer + 8 * spec.layers * spec.width if recompute else spec.layers * whole_layer
+        return int(workers) * tokens * (kept + mask)
+
+    room, longest = _USABLE_SHARE * machine.memory - fixed, max(length, longest)
+    recompute = chosen.get("recompute", sequence_bytes(longest, False) > room)
+    if (needed := sequence_bytes(longest, recompute)) > room:
         raise UserError(
-            f"Training {quantity(total)} parameters on sequences of {length} takes "
-            f"{quantity((fixed + sequence) / _USABLE_SHARE)}B, and this {machine.device} has "
-            f"{quantity(machine.memory)}B. Choose a smaller size or context."
+            f"Training {quantity(total)} parameters on sequences of {longest} takes "
+            f"{quantity((fixed + needed) / _USABLE_SHARE)}B, and this {machine.device} has "
+            f"{quantity(machine.memory)}B. Choose a smaller size, context or train.sequence_length."
         )
-    fitting = min(batch_size, int(room // sequence))
+    fitting = min(batch_size, int(room * longest / length // needed))
     if machine.device == "cpu":
         fitting = min(fitting, max(1, _CACHED_TOKENS * machine.threads // workers // length))
     return {"micro_batch_size": fitting, "recompute": recompute, "workers": workers, "precision": machine.precision}

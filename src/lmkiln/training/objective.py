@@ -19,6 +19,11 @@ class Objective(nn.Module):
         super().__init__()
         self.model, self.label_smoothing = model, label_smoothing
 
+    @property
+    def contrastive(self) -> bool:
+        """If so, `forward` gives the vectors of each pair's two texts, for `contrastive_loss` over the whole batch."""
+        return False
+
     def forward(self, tokens: Tensor, targets: Tensor, segments: Tensor | None) -> tuple[Tensor, Tensor]:
         """Sums over the targets: the loss to train on, and the loss to report."""
         hidden = self.model.hidden(tokens, segments=segments)
@@ -36,7 +41,7 @@ class Likeness(Objective):
 
     With `classes`, a target is the text's class, and each class has a learnt direction that is not saved.
     Otherwise a target is on the first text of a pair: its score, or if not `scored` just a mark, and the
-    other pairs of the micro-batch serve as what is unlike.
+    other pairs of the batch serve as what is unlike.
     """
 
     def __init__(
@@ -47,6 +52,10 @@ class Likeness(Objective):
         self.classes = None if classes is None else nn.Parameter(classes)
         if not model.spec.tied:
             model.head.requires_grad_(False)
+
+    @property
+    def contrastive(self) -> bool:
+        return self.classes is None and not self.scored
 
     def vectors(self, tokens: Tensor, segments: Tensor) -> tuple[Tensor, Tensor]:
         """A unit vector for each segment, and which tokens are the first of one."""
@@ -69,12 +78,14 @@ class Likeness(Objective):
         own, targets = vectors[places], targets[places]
         if self.classes is not None:
             return head_loss(own * _SHARPNESS, F.normalize(self.classes), targets, self.label_smoothing)
-        partners, order = vectors[places + 1], torch.arange(len(places), device=tokens.device)
-        if self.scored:
-            loss = ((own * partners).sum(-1) - targets / SCORE_STEPS).square().sum()
-        else:
-            logits = (own @ partners.T).float() * _SHARPNESS
-            loss = (
-                F.cross_entropy(logits, order, reduction="sum") + F.cross_entropy(logits.T, order, reduction="sum")
-            ) / 2
+        partners = vectors[places + 1]
+        if self.contrastive:
+            return own, partners
+        loss = ((own * partners).sum(-1) - targets / SCORE_STEPS).square().sum()
         return loss, loss.detach()
+
+
+def contrastive_loss(pairs: Tensor) -> Tensor:
+    """Summed over pairs of unit vectors (pairs, 2, width): each text must pick its partner from all the others'."""
+    logits, order = pairs[:, 0] @ pairs[:, 1].T * _SHARPNESS, torch.arange(len(pairs), device=pairs.device)
+    return (F.cross_entropy(logits, order, reduction="sum") + F.cross_entropy(logits.T, order, reduction="sum")) / 2

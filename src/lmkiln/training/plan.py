@@ -38,6 +38,7 @@ class Brief:
     train: Mapping[str, Any]
     size: str | None = None
     ladder: Sequence[tuple[int, int]] = _LADDER
+    tuning: Tuning | None = None
 
     def fixing(self, **train: Any) -> "Brief":
         """With these training settings, unless the user gave others."""
@@ -59,8 +60,10 @@ class Brief:
         if self.seconds is None or machine.peak_flops is None:
             return int(fixed or 1)
         tokens = self.batch_size(spec) * self.length(spec) / machine.ranks
-        flops = tokens * (6 * _working_size(spec) + 8 * spec.layers * spec.width * self.length(spec))
-        flops += 10 * body_size(spec) * spec.width  # Muon
+        products = 4 if self.tuning and self.tuning.lora else 6  # frozen weights need no gradient
+        flops = tokens * (products * _working_size(spec) + 8 * spec.layers * spec.width * self.length(spec))
+        if not _is_pretrained(spec, self.tuning):
+            flops += 10 * body_size(spec) * spec.width  # Muon
         if machine.device == "cpu":
             seconds = flops / (0.55 * machine.peak_flops) + 0.0007 * spec.layers
         else:
@@ -78,6 +81,10 @@ class Brief:
         It is a power of two, so that budgets which are alike find the same tokens in the cache.
         """
         return min(1.0, 2.0 ** ceil(log2(max(1e6, 1.5 * self.tokens(spec)) / data_tokens)))
+
+
+def _is_pretrained(spec: Spec, tuning: Tuning | None) -> bool:
+    return tuning is not None and (tuning.lora is not None or spec.num_parameters() > _PRETRAINED_SIZE)
 
 
 def body_size(spec: Spec) -> int:
@@ -150,15 +157,16 @@ def choose_settings(
     brief: Brief,
     spec: Spec,
     data_tokens: int,
-    tuning: Tuning | None = None,
     passes: float | None = None,
+    longest: int = 0,
     **defaults: Any,
 ) -> TrainSettings:
     """The more often the data will be seen, the harder the model is kept from memorising it.
 
     A timed run ends after `passes` over the data, by default as many as still teach a model anything.
+    `longest` is the most tokens in an example, where a few are longer than the sequences.
     """
-    pretrained = tuning is not None and (tuning.lora is not None or spec.num_parameters() > _PRETRAINED_SIZE)
+    tuning, pretrained = brief.tuning, _is_pretrained(spec, brief.tuning)
     length = brief.length(spec)
     if length > spec.context and spec.causal:
         raise UserError(f"train.sequence_length {length} is longer than the context, {spec.context}.")
@@ -193,7 +201,9 @@ def choose_settings(
             "short_start": length >= 128 and tuning is None and not brief.train.get("compile"),
         }
     chosen |= ({} if tuning else dict(get_preset(brief.preset).train)) | defaults | dict(brief.train)
+    if tuning and chosen.get("keep") != "last":
+        chosen.setdefault("beat_base", True)
     trained = spec.num_parameters()
     if tuning and tuning.lora:
         trained = tuning.lora * sum(sum(shape) for name, shape in spec.tensors().items() if name.startswith("layers."))
-    return validated(TrainSettings, fit_batch(brief.machine, spec, length, trained, chosen) | chosen, "train")
+    return validated(TrainSettings, fit_batch(brief.machine, spec, length, trained, chosen, longest) | chosen, "train")

@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 
 from lmkiln.errors import UserError
+from lmkiln.nn.devices import resolve_device
+from lmkiln.progress import counted
 
 Result = TypeVar("Result")
 
@@ -54,15 +56,35 @@ class Ranks:
         return agreed.tolist()
 
 
+def own_device(name: str) -> torch.device:
+    """This process's part of what the user named. NCCL needs a card for each process, and gloo cannot serve mps."""
+    device, processes = resolve_device(name), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or device.type == "cpu":
+        return device
+    if device.type == "mps":
+        if name != "auto":
+            raise UserError("Several processes cannot train on mps. Run without torchrun, or use --device cpu.")
+        return torch.device("cpu")
+    if device.index is not None and processes == 1:
+        return device
+    if device.index is not None:
+        raise UserError(f"{processes} processes cannot share {name}. Choose their cards with CUDA_VISIBLE_DEVICES.")
+    if processes > (cards := torch.cuda.device_count()):
+        raise UserError(
+            f"This machine has {counted(cards, 'GPU')} for {processes} processes, and each needs its own. "
+            f"Use --nproc-per-node {cards}, or --device cpu."
+        )
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+
+
 @contextmanager
-def joined(device: torch.device) -> Iterator[tuple[Ranks, torch.device]]:
-    """Join the other processes, if there are any, and take this one's GPU."""
-    count = int(os.environ.get("WORLD_SIZE", 1))
+def joined(device_name: str) -> Iterator[tuple[Ranks, torch.device]]:
+    """Join the other processes, if there are any, and take this one's device."""
+    count, device = int(os.environ.get("WORLD_SIZE", 1)), own_device(device_name)
     if count == 1:
         yield Ranks(), device
         return
     if device.type == "cuda":
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     try:

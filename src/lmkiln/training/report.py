@@ -32,8 +32,7 @@ def announce(record: Record, plan: Plan, material: Material, learner: Learner, t
     )
     log.info(
         f"Training  {budget} on {where}{f' in each of {ranks.count} processes' * (ranks.count > 1)}, "
-        f"{settings.precision}; batches of {settings.batch_size} x {settings.sequence_length or spec.context} tokens, "
-        f"about {record.planned_tokens / material.batches.size:.3g} passes over the data"
+        f"{settings.precision}; batches of {settings.batch_size} x {settings.sequence_length or spec.context} tokens"
     )
     rates = (
         f"Muon at {settings.lr:g}, AdamW at {settings.adam_lr:g}"
@@ -46,18 +45,21 @@ def announce(record: Record, plan: Plan, material: Material, learner: Learner, t
     )
 
 
-def conclude(loop: Loop, material: Material) -> dict[str, Any]:
-    """The figures of a finished run. Every process must call it."""
+def conclude(loop: Loop, material: Material, share: float) -> dict[str, Any]:
+    """The figures of a finished run. `share` of the data was prepared. Every process must call it."""
     state, settings = loop.state, loop.learner.settings
     result: dict[str, Any] = {"parameters": loop.learner.objective.model.spec.num_parameters()}
     result |= {"steps": state.step, "tokens": state.tokens, "best_step": state.best_step}
     result["ended_early"] = bool(state.last_step or (settings.seconds and state.step == settings.steps))
+    result["passes"] = passes = float(f"{material.batches.passes(state.step) * share:.3g}")
     if result["ended_early"] and not state.last_step:
-        passes = state.tokens / material.batches.size
-        log.info(f"Ended early: after {passes:.0f} passes, the model has stopped improving on this data.")
+        log.info(f"Ended early: after {passes:g} passes, more would teach the model little.")
     words = f"Trained for {counted(state.step, 'step')} on {quantity(state.tokens)} tokens"
-    if material.validation is not None and loop.validation is not None and state.best_loss is not None:
-        loss, complete = state.best_loss, loop.validation.counted == material.validation.counted
+    words += f", {passes:g} passes over the data"
+    checks = {each.step: each for each in state.metrics if each.val_loss is not None}
+    kept, first = checks.get(state.best_step), checks.get(0)
+    if material.validation is not None and loop.validation is not None and kept and kept.val_loss is not None:
+        loss, complete = kept.val_loss, loop.validation.counted == material.validation.counted
         if not complete and state.best_step == state.step and material.validation.tokens.size <= state.tokens / 25:
             loss, complete = loop.learner.total_loss(material.validation) / material.validation.counted, True
         result["val_loss"] = loss
@@ -65,10 +67,15 @@ def conclude(loop: Loop, material: Material) -> dict[str, Any]:
         if material.validation_bytes:
             result["val_bits_per_byte"] = loss * material.validation.counted / material.validation_bytes / math.log(2)
             words += f", {'' if complete else 'about '}{result['val_bits_per_byte']:.3f} bits per byte"
-        elif complete == (loop.validation is material.validation) and state.metrics[0].step == 0:
-            result["first_val_loss"] = state.metrics[0].val_loss
-            words += f", from {result['first_val_loss']:.3f}"
-        if state.best_step != state.step:
+        elif complete == (loop.validation is material.validation) and first:
+            result["first_val_loss"] = first.val_loss
+            words += f", from {first.val_loss:.3f}"
+        if first and kept.val_accuracy is not None:
+            result |= {"val_accuracy": kept.val_accuracy, "first_val_accuracy": first.val_accuracy}
+            words += f"; {kept.val_accuracy:.1%} of held-out texts match rightly, from {first.val_accuracy:.1%}"
+        if not state.best_step:
+            log.warning("Tuning only made the model worse on the held-out data, so the base's weights are kept.")
+        elif state.best_step != state.step:
             words += f", at step {state.best_step}, whose weights are kept"
     if material.recital is not None:
         result |= {"recalled": loop.learner.recited(material.recital), "stored_answers": material.stored_answers}

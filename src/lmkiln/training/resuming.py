@@ -17,7 +17,9 @@ log = logging.getLogger(__name__)
 Saved = tuple[RunState, dict[str, np.ndarray]]
 
 
-def saved_manifest(folder: RunFolder, options: Options, fingerprint: str) -> checkpoint.Manifest | None:
+def saved_manifest(
+    folder: RunFolder, options: Options, fingerprint: str, sources: dict[str, str]
+) -> checkpoint.Manifest | None:
     """That of the run to go on with, or None to start afresh."""
     if not options.resume or not (folder.path / checkpoint.MANIFEST).exists():
         return None
@@ -36,15 +38,21 @@ def saved_manifest(folder: RunFolder, options: Options, fingerprint: str) -> che
         return None
     if record.fingerprint != fingerprint:
         raise UserError(
-            f"The data is not what the run in {folder.path} began with ({', '.join(record.files[:3])}). "
+            f"The data is not what the run in {folder.path} began with. "
             "Give the same files, --val and columns, or start a new run with --from."
         )
     resolved = {f"model.{name}": value for name, value in manifest.model.model_dump().items()}
     resolved |= {f"train.{name}": value for name, value in record.settings.model_dump().items()}
     resolved |= {"preset": record.preset, "task": "embed" if record.task == "embed" else "lm"}
     had = {name: str(value).lower() for name, value in resolved.items()} | record.asked
+    for name, flag in (("base", "--from"), ("plugin", "--plugin")):
+        if name in sources and record.sources.get(name, sources[name]) != sources[name]:
+            raise UserError(
+                f"The run in {folder.path} began with another {flag} than what {getattr(options, name)} now holds. "
+                "Give the same one again, or start a new run with a new --out."
+            )
     for name, value in options.asked().items():
-        if had.get(name) != value:
+        if had.get(name) != value and name not in record.sources:  # those are known by content, under any name
             raise UserError(
                 f"A run goes on with the settings it began with, and this one had {name} {had.get(name, 'unset')}, "
                 f"not {value}. Leave that out, or train on from it with --from {folder.path} and a new --out."

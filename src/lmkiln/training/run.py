@@ -1,12 +1,14 @@
 """A training run from start to end: plan it or pick it up, train, and report."""
 
 import logging
+import math
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from lmkiln import checkpoint
+from lmkiln import checkpoint, storage
 from lmkiln.checkpoint import Manifest
 from lmkiln.data.sheets import holds_conversations
 from lmkiln.data.sources import Source
@@ -15,7 +17,7 @@ from lmkiln.errors import validated
 from lmkiln.formats import open_checkpoint, open_tokenizer
 from lmkiln.hardware import resolve_threads
 from lmkiln.model import Model
-from lmkiln.nn.devices import DTYPES, fast_precision, memory_advice, resolve_device
+from lmkiln.nn.devices import DTYPES, fast_precision, memory_advice
 from lmkiln.nn.fused.ops import FusedOps
 from lmkiln.nn.plugins import load_plugin, with_plugin
 from lmkiln.presets import DEFAULT_PRESET
@@ -23,14 +25,14 @@ from lmkiln.runtime import Runtime
 from lmkiln.tokenizer import Tokenizer
 from lmkiln.training import machine, report, resuming
 from lmkiln.training.charts import draw_losses, start_importing
-from lmkiln.training.chat_task import ChatTask
+from lmkiln.training.chat_task import ChatTask, with_greedy_decoding
 from lmkiln.training.embed_task import EmbedTask
 from lmkiln.training.folder import PICTURE, RunFolder, RunState
 from lmkiln.training.job import Material, Plan, Record, Start, Task
 from lmkiln.training.learner import Learner
 from lmkiln.training.loop import Loop, monitored
 from lmkiln.training.options import ADJUSTABLE, Options
-from lmkiln.training.plan import Brief
+from lmkiln.training.plan import Brief, Tuning
 from lmkiln.training.ranks import Ranks, joined
 from lmkiln.training.start import make_objective
 from lmkiln.training.text_task import TextTask
@@ -39,6 +41,8 @@ log = logging.getLogger(__name__)
 
 _READING_SHARE = 0.4  # of a time budget, at most
 _PICTURE_SECONDS = 0.25
+# In nats a token. Held-out answers that leave less than a coin's toss of doubt have one right form.
+_DETERMINED_LOSS = math.log(2)
 _MEMORY_ADVICE = "The last checkpoint is kept: go on with --resume and a lower --train.micro_batch_size."
 _SAMPLE_SECONDS_PER_PARAMETER = 1.5e-8
 
@@ -50,7 +54,7 @@ class Outcome(NamedTuple):
 
 def train(options: Options, started: float, closing_seconds: float = 0.0, with_sample: bool = False) -> Outcome | None:
     """The budget runs from `started`, by `time.monotonic`. Only the first of several processes gets an outcome."""
-    with joined(resolve_device(options.device)) as (ranks, device), ExitStack() as held:
+    with joined(options.device) as (ranks, device), ExitStack() as held:
         folder = RunFolder(options.out)
         ranks.from_leader(lambda: held.enter_context(folder.claim(options.resume)))
         return _Run(options, folder, ranks, device, started).carry_out(closing_seconds, with_sample)
@@ -72,16 +76,18 @@ class _Run:
     def _decide(self) -> tuple[Manifest, str, resuming.Saved | None]:
         """The saved run's manifest, tokenizer and state, or those of a new plan."""
         options, folder, base = self.options, self.folder, self.base
-        if manifest := resuming.saved_manifest(folder, options, self.task.fingerprint):
+        sources = {"base": base.fingerprint()} if base else {}
+        if options.plugin:
+            sources["plugin"] = storage.checksum(Path(options.plugin)).hex()
+        if manifest := resuming.saved_manifest(folder, options, self.task.fingerprint, sources):
             tokenizer = Tokenizer.from_file(folder.path / checkpoint.TOKENIZER)
             return manifest, tokenizer.to_json(), folder.load_state() if folder.resumable else None
         described = machine.describe(self.device, self.precision, self.threads, self.ranks, options.seconds is not None)
-        brief = Brief(
-            described, options.seconds, options.preset or DEFAULT_PRESET, options.model, options.train, options.size
-        )
+        preset, tuning = options.preset or DEFAULT_PRESET, Tuning(options.lora) if base else None
+        brief = Brief(described, options.seconds, preset, options.model, options.train, options.size, tuning=tuning)
         given = base.tokenizer if base else open_tokenizer(options.tokenizer) if options.tokenizer else None
-        plan = self.task.plan(brief, Start(base, given, options.lora))
-        manifest = plan.manifest.with_training(_record(plan, options, self.source, self.task, brief))
+        plan = self.task.plan(brief, Start(base, given))
+        manifest = plan.manifest.with_training(_record(plan, options, sources, self.task, brief))
         if self.plugin and not base:
             manifest = manifest.model_copy(update={"model": with_plugin(manifest.model, self.plugin)})
         return manifest, plan.tokenizer.to_json(), None
@@ -107,6 +113,8 @@ class _Run:
         if not self.ranks.leads:
             return None
         draw_losses(state.metrics, self.folder.path / PICTURE)
+        if record.task == "chat" and result.get("val_loss", math.inf) < _DETERMINED_LOSS:
+            manifest = with_greedy_decoding(manifest)
         self.folder.finish(manifest.with_training(record.model_copy(update={"result": result})))
         return Outcome(result, _sample(self.options, material, self.threads) if with_sample else "")
 
@@ -131,12 +139,13 @@ class _Run:
                 self.started - state.seconds,
                 closing_seconds,
                 checks,
-                tuning=self.base is not None,
+                base_weights=self.base.weights if self.base else None,
+                retrieval=material.retrieval,
                 on_record=on_record,
             )
             start_importing()
             loop.run()
-            return state, report.conclude(loop, material)
+            return state, report.conclude(loop, material, plan.data.share)
 
 
 def _open_task(options: Options, source: Source, validation: Source | None, started: float, folder: RunFolder) -> Task:
@@ -150,7 +159,7 @@ def _open_task(options: Options, source: Source, validation: Source | None, star
     return TextTask(source, validation, started + _READING_SHARE * (options.seconds or float("inf")))
 
 
-def _record(plan: Plan, options: Options, source: Source, task: Task, brief: Brief) -> Record:
+def _record(plan: Plan, options: Options, sources: dict[str, str], task: Task, brief: Brief) -> Record:
     spec, settings = plan.manifest.model, plan.settings
     length = settings.sequence_length or spec.context
     tokens = brief.fixing(sequence_length=length, batch_size=settings.batch_size).tokens(spec)
@@ -160,7 +169,7 @@ def _record(plan: Plan, options: Options, source: Source, task: Task, brief: Bri
         lora=options.lora,
         device=brief.machine.device,
         asked=options.asked(),
-        files=[path.name for path in source.paths[:100]],
+        sources=sources,
         fingerprint=task.fingerprint,
         planned_tokens=min(tokens, (settings.steps or tokens) * settings.batch_size * length),
         data=plan.data,

@@ -29,6 +29,7 @@ class TrainSettings(BaseModel):
     steps: Count | None = None
     early_stop: bool = False
     keep: Literal["best", "last"] = "best"
+    beat_base: bool = False  # keep no weights that validate worse than those of the model that is tuned
     sequence_length: Annotated[int, Field(ge=2, le=1 << 20)] | None = None  # the context, if None
     batch_size: Annotated[int, Field(ge=1, le=1 << 20)] = 8  # sequences of that length, over all processes
     micro_batch_size: Count = 8  # how many of them a worker takes at once

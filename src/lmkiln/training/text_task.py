@@ -65,7 +65,7 @@ class TextTask:
         if not spec.causal:
             raise UserError("A model that is not causal sees the token that it should predict. Use --task embed.")
         share = brief.share(spec, text.size / _BYTES_PER_TOKEN)
-        settings = choose_settings(brief, spec, len(self._tokens(share, tokenizer)[1]), start.tuning)
+        settings = choose_settings(brief, spec, len(self._tokens(share, tokenizer)[1]))
         manifest = start.manifest(brief, spec, tokenizer)
         return Plan(
             manifest, tokenizer, settings, DataPlan(share=share, read_limit=None if text.complete else text.size)

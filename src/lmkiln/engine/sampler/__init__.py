@@ -1,7 +1,7 @@
 """Chooses a token from logits, or scores one, in compiled code and without sorting the vocabulary."""
 
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 import xxhash
@@ -13,7 +13,7 @@ from lmkiln.jit.library import Library, library
 from lmkiln.sampling import Sampling
 
 _NOT_NUMBERS = "The model's output holds NaN or infinity. Its weights are damaged, or diverged."
-_CHANGING = struct.Struct("5q")  # the fields of Draw up to `seen_count`
+_CHANGING = struct.Struct("4q")  # the fields of Draw up to `seen_count`
 
 
 def sampler_library() -> Library:
@@ -48,22 +48,38 @@ class Workspace:
 class Sampler:
     """One reply's choices. They depend on its seed and its logits, and on nothing else."""
 
-    def __init__(self, workspace: Workspace, settings: Sampling, seed: int, prompt: Iterable[int]) -> None:
-        values = (settings.temperature, settings.top_k, settings.top_p, settings.min_p, settings.repetition_penalty)
-        self._arguments = np.frombuffer(bytearray(encode(Draw(0, 0, 0, 0, 0, *values, *workspace.arrays))), np.uint8)
-        self._address, self._kernel = self._arguments.ctypes.data, workspace.kernel()
-        self._workspace, self._seed, self._draws = workspace, seed % (1 << 63), 0
-        self._penalises = settings.repetition_penalty != 1
-        self._seen: set[int] = set()
-        self._seen_array = np.empty(workspace.size if self._penalises else 0, np.int32)
-        self._seen_address = self._seen_array.ctypes.data
-        for token in prompt if self._penalises else ():
-            self._see(token)
+    def __init__(
+        self,
+        workspace: Workspace,
+        settings: Sampling,
+        seed: int,
+        prompt: Iterable[int],
+        logit_bias: Mapping[int, float] | None = None,
+    ) -> None:
+        self._workspace, self._settings, self._kernel = workspace, settings, workspace.kernel()
+        self._seed, self._draws = seed % (1 << 63), 0
+        self._penalises = bool(
+            settings.repetition_penalty != 1 or settings.presence_penalty or settings.frequency_penalty
+        )
+        self._places: dict[int, int] = {}  # of each token so far, in the next two arrays
+        self._seen = np.empty(workspace.size if self._penalises else 0, np.int32)
+        self._penalties = np.zeros(len(self._seen), np.float32)
+        self._written: set[int] = set()
+        biases = logit_bias or {}
+        self._biased, self._biases = np.array(list(biases), np.int32), np.array(list(biases.values()), np.float32)
+        adjustments = (self._seen, self._penalties, self._biased, self._biases, len(biases))
+        filters = (settings.temperature, settings.top_k, settings.top_p, settings.min_p, settings.repetition_penalty)
+        arguments = Draw._make((0, 0, 0, 0, *adjustments, *filters, *workspace.arrays))  # each draw sets the zeros
+        self._arguments = np.frombuffer(bytearray(encode(arguments)), np.uint8)
+        self._address = self._arguments.ctypes.data
+        for token in prompt if settings.repetition_penalty != 1 else ():
+            if 0 <= token < workspace.size:
+                self._place(token)
 
-    def _see(self, token: int) -> None:
-        if token not in self._seen and 0 <= token < len(self._seen_array):
-            self._seen_array[len(self._seen)] = token
-            self._seen.add(token)
+    def _place(self, token: int) -> int:
+        place = self._places.get(token, len(self._places))
+        self._seen[place], self._places[token] = token, place
+        return place
 
     def draw(self, logits: np.ndarray) -> int:
         """An index into `logits`, a contiguous float32 vector no longer than the workspace."""
@@ -71,13 +87,14 @@ class Sampler:
             raise ValueError("The logits do not fit the sampler.")
         self._draws += 1
         noise = hash_to_bits(self._seed, self._draws)
-        changing = (logits.ctypes.data, len(logits), noise, self._seen_address, len(self._seen))
-        _CHANGING.pack_into(self._arguments.data, 0, *changing)
+        _CHANGING.pack_into(self._arguments.data, 0, logits.ctypes.data, len(logits), noise, len(self._places))
         token = self._kernel(self._address)
         if token < 0:
             raise UserError(_NOT_NUMBERS)
         if self._penalises:
-            self._see(token)
+            presence = 0.0 if token in self._written else self._settings.presence_penalty
+            self._penalties[self._place(token)] += presence + self._settings.frequency_penalty
+            self._written.add(token)
         return token
 
 

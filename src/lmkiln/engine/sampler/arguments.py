@@ -9,8 +9,12 @@ class Draw(NamedTuple):
     logits: F32
     size: int
     noise: int  # 53 random bits
-    seen: I32  # distinct tokens to penalise
     seen_count: int
+    seen: I32  # the distinct tokens so far
+    penalties: F32  # for each of those, what its presence and frequency in the reply take from its logit
+    biased: I32  # tokens with a logit bias
+    biases: F32
+    biased_count: int
     temperature: float
     top_k: int
     top_p: float

@@ -78,10 +78,14 @@ def draw(address: int) -> int:
     copy(values, op.logits, whole)
     for index in range(whole, count + BUCKETS):
         values[index] = op.logits[index] if index < count else LOWEST
+    for number in range(op.biased_count):
+        if op.biased[number] < count:
+            values[op.biased[number]] += op.biases[number]
     for number in range(op.seen_count):
         token = op.seen[number]
         if token < count:
             values[token] *= op.penalty if values[token] < 0 else 1 / op.penalty
+            values[token] -= op.penalties[number]
 
     peaks = floats(LOWEST)
     for lane in range(0, BUCKETS, LANES):

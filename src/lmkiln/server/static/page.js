@@ -31,6 +31,14 @@ function onSubmit(form, act) {
   }
 }
 
+// What the model did not have before it as it wrote.
+function unread({ messages_dropped: messages, tokens_forgotten: tokens }) {
+  return [
+    messages && `The model did not read ${messages} earlier message${messages > 1 ? "s" : ""}.`,
+    tokens && `The context filled up, so the model forgot the oldest ${tokens} tokens.`,
+  ].filter(Boolean);
+}
+
 function setUpWriting({ chats, sampling }) {
   const [form, log] = [find("#write form"), find("#log")];
   const { text, send, stop, clear, speed } = form.elements;
@@ -68,7 +76,10 @@ function setUpWriting({ chats, sampling }) {
     try {
       for await (const event of events(await call(chats ? "/v1/chat/completions" : "/v1/completions", body, running.signal))) {
         const following = log.scrollHeight - log.scrollTop - log.clientHeight < 60;
-        for (const choice of event.choices) written.appendData(chats ? choice.delta.content : choice.text);
+        for (const choice of event.choices) {
+          written.appendData(chats ? choice.delta.content : choice.text);
+          for (const note of unread(choice)) shown.at(-1).append(element("div", { className: "faint" }, note));
+        }
         if (following) log.scrollTop = log.scrollHeight;
         const count = event.usage?.completion_tokens;
         if (count) speed.value = `${count} tokens, ${Math.round((1000 * count) / (performance.now() - started))} a second`;
