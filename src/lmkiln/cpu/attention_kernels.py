@@ -6,8 +6,8 @@ The functions for the two kinds of cache are told apart by the pointer `cached`,
 """
 
 from lmkiln.cpu.instructions import BLOCK, CACHE, END, FIRST, POSITION, QUERY_TILE, ROW_FIELDS, SHORT_TEXT, Attention
-from lmkiln.jit.abi import F32, LANES, Real
-from lmkiln.jit.maths import LOWEST, clear, copy, dot, exp, nearest, prepare_head, share
+from lmkiln.jit.abi import F32, LANES, Real, Vector
+from lmkiln.jit.maths import LOWEST, clear, copy, dot, exp, nearest, prepare_head, rough_exp2, share
 from lmkiln.jit.matmul import matmul
 from lmkiln.jit.vector import (
     absolute,
@@ -90,6 +90,30 @@ def _store(op: Attention, row: int, kv_head: int, key: F32, cached: Real) -> Non
 
 
 @inlined
+def _weight(scores: F32, index: int, peak: float) -> Vector:
+    """Exact enough for int16."""
+    return rough_exp2((load(scores, index) - peak) * 1.4426950408889634)
+
+
+@inlined
+def _weigh_block(scores: F32, value_scales: F32, peak: float) -> Vector:
+    """What `_softmax` does to a whole block, with its four vectors kept in registers. Return their weights' sum."""
+    first, second = _weight(scores, 0, peak), _weight(scores, LANES, peak)
+    third, fourth = _weight(scores, 2 * LANES, peak), _weight(scores, 3 * LANES, peak)
+    sums = (first + second) + (third + fourth)
+    first, second = first * load(value_scales, 0), second * load(value_scales, LANES)
+    third, fourth = third * load(value_scales, 2 * LANES), fourth * load(value_scales, 3 * LANES)
+    highest = largest(maximum(maximum(maximum(first, second), maximum(third, fourth)), 1e-30))
+    shorts, factor = view(scores, "i16"), _FULL / highest
+    store(shorts, 0, nearest(first, factor))
+    store(shorts, LANES, nearest(second, factor))
+    store(shorts, 2 * LANES, nearest(third, factor))
+    store(shorts, 3 * LANES, nearest(fourth, factor))
+    scores[BLOCK >> 1] = highest * (1 / _FULL)
+    return sums
+
+
+@inlined
 def _softmax(scores: F32, count: int, longest: int, scales: tuple[F32, F32], cached: Real) -> float:
     """Replace the first `count` scores by weights, and the rest by zeros. Return what to scale their mix by.
 
@@ -98,15 +122,18 @@ def _softmax(scores: F32, count: int, longest: int, scales: tuple[F32, F32], cac
     """
     key_scales, value_scales = scales
     paired, last, peaks = holds(cached, "i32"), (count - 1) & -LANES, floats(LOWEST)
-    for index in range(0, count, LANES):
+    for index in range(0, last, LANES):
         score = load(scores, index) * load(key_scales, index) if paired else load(scores, index)
-        if index == last:
-            score = where(first_lanes(count - last), score, LOWEST)
         store(scores, index, score)
         peaks = maximum(peaks, score)
+    score = load(scores, last) * load(key_scales, last) if paired else load(scores, last)
+    store(scores, last, where(first_lanes(count - last), score, LOWEST))
+    peaks = maximum(peaks, load(scores, last))
     clear(scores + (last + LANES), ((longest - 1) & -LANES) - last)
-    peak, sums = largest(peaks), floats(0.0)
-    for start in range(0, longest, BLOCK):
+    peak, sums, whole = largest(peaks), floats(0.0), count & -BLOCK if paired else 0
+    for start in range(0, whole, BLOCK):
+        sums += _weigh_block(scores + start, value_scales + start, peak)
+    for start in range(whole, longest, BLOCK):
         peaks = floats(1e-30)
         for index in range(start, min(count, start + BLOCK), LANES):
             weights = exp(load(scores, index) - peak)

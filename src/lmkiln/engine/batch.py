@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 
 from lmkiln.engine.prefixes import SHORTEST_PREFIX, Entry, Found, Prefixes, shared_length
 from lmkiln.engine.request import Request
@@ -16,6 +17,7 @@ _RUNNING_CACHE_BYTES = 4 << 30
 _REPLY_ROOM = 512  # tokens; most replies are shorter, whatever their limit, and a cache that fills up is doubled
 _CHAT_ROOM = 1024  # the least for a chat that has come back, so that its next turns need no copy
 _SMALL_SHARE = 1 / 32  # of the caches' memory. Twice that is kept free for requests that need no more
+_is_done = attrgetter("done")
 
 
 class Group:
@@ -115,7 +117,7 @@ class Batch:
 
     def retire(self) -> bool:
         """Let the finished requests go, and say whether there were any."""
-        finished = [request for request in self.running if request.done]
+        finished = list(filter(_is_done, self.running))
         for request in finished:
             if request.cache is not None and request.error is None:
                 prompt_length = len(request.window) - len(request.tokens)

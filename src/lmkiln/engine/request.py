@@ -87,7 +87,7 @@ class Request:
         self.window.append(token)
         ended = token in self._ends
         text = "" if ended else self._decoder.add(token)
-        piece = self._stops.add(text + self._stops.stand_ins.get(token, ""))
+        piece = self._stops.add(text + self._stops.stand_ins.get(token, "")) if self._stops.active else text
         if ended or self._stops.stopped:
             self.finish_reason = "stop"
         elif len(self.tokens) >= self._max_tokens:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from operator import attrgetter, itemgetter
 
 import numpy as np
 
@@ -20,6 +21,7 @@ _ROWS_BESIDE_DECODING = 256  # so that a long prompt does not stall the replies 
 _OLDEST_PROMPTS_SHARE = 1 / 4  # of a step's rows, so that a stream of short prompts cannot starve a long one
 
 Scheduled = tuple[Request, Chunk, list[int]]  # with the guessed tokens that end the chunk
+_chunk, _waiting = itemgetter(1), attrgetter("waiting")
 
 
 class Scheduler:
@@ -73,7 +75,7 @@ class Scheduler:
         in_main = threading.get_ident() == self._main_thread
         try:
             with self._turnstile:
-                if not self._stepping.acquire(timeout=0.002):
+                if not self._stepping.acquire(True, 0.002):
                     return
             groups = self._groups[:]
             if not in_main or groups == [own]:
@@ -94,14 +96,14 @@ class Scheduler:
 
     def _step(self, groups: list[Group], raising: bool) -> None:
         """An error fails the requests that it concerns. If `raising`, they are all the caller's, who gets it now."""
-        joining = any([group.waiting for group in groups])  # noqa: C419  # a list is quicker, at every token
+        joining = any(map(_waiting, groups))
         try:
             if joining:
                 self.batch.retire()
                 self.batch.admit(groups)
             if scheduled := self._schedule():
-                logits = self._executor.run([chunk for _, chunk, _ in scheduled])
-                self._update(scheduled, logits[:, : self.choices], raising)
+                logits = self._executor.run(list(map(_chunk, scheduled)))
+                self._update(scheduled, logits, raising)
         except Exception as error:
             for request in self.batch.running:
                 if not request.done:
@@ -147,7 +149,7 @@ class Scheduler:
         for request, chunk, guesses in scheduled:
             try:
                 for place in range(chunk.outputs):
-                    request.advance(logits[row + place])
+                    request.advance(logits[row + place, : self.choices])
                     if request.done or place == len(guesses) or request.tokens[-1] != guesses[place]:
                         break
             except Exception as error:

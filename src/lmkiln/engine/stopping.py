@@ -19,6 +19,7 @@ class StopFilter:
         if len(given) > MAX_STOPS or not all(isinstance(stop, str) and len(stop) <= MAX_STOP_LENGTH for stop in given):
             raise UserError(f"Give at most {MAX_STOPS} stop strings, each of up to {MAX_STOP_LENGTH} characters.")
         self._stops = [stop for stop in given if stop]
+        self.active = bool(self._stops)
         self.stand_ins: dict[int, str] = {}  # what to `add` for these special tokens
         if self._stops and special_tokens:
             self._follow(special_tokens)
@@ -40,8 +41,6 @@ class StopFilter:
 
     def add(self, piece: str) -> str:
         """The text that is now certain."""
-        if not self._stops:
-            return piece
         text = self._held + piece
         # The stop that is complete first wins, so the result does not depend on how the text is cut up.
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]

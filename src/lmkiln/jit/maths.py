@@ -39,6 +39,16 @@ def exp(x: Vector) -> Vector:
 
 
 @inlined
+def rough_exp2(x: Vector) -> Vector:
+    """2 ** x for x up to 0, within 3e-6, in half the instructions of `exp`. It goes no lower than 2 ** -60."""
+    clamped = maximum(-60.0, x)
+    shifted = clamped + (ROUNDER + 127)  # its lowest bits are then the result's exponent
+    r = clamped - (shifted - (ROUNDER + 127))
+    series = fma(fma(fma(fma(r, 0.00956051, 0.05591704), r, 0.24024981), r, 0.69312197), r, 0.99999919)  # fitted
+    return series * from_bits(bits_of(shifted) << 23)
+
+
+@inlined
 def nearest(x: Vector, factor: float) -> Vector:
     """The integers nearest to x * factor, which must be within 2 ** 22."""
     return bits_of(fma(x, factor, ROUNDER)) - bits_of(ROUNDER)

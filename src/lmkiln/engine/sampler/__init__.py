@@ -1,7 +1,9 @@
 """Chooses a token from logits, or scores one, in compiled code and without sorting the vocabulary."""
 
+import ctypes
 import struct
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -14,6 +16,12 @@ from lmkiln.sampling import Sampling
 
 _NOT_NUMBERS = "The model's output holds NaN or infinity. Its weights are damaged, or diverged."
 _CHANGING = struct.Struct("4q")  # the fields of Draw up to `seen_count`
+_FLOAT32 = np.dtype(np.float32)
+
+
+def _address(memory: Any) -> int:
+    """Of writable memory. NumPy's own way takes five times as long, which shows in a small model's every token."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
 def sampler_library() -> Library:
@@ -70,8 +78,8 @@ class Sampler:
         adjustments = (self._seen, self._penalties, self._biased, self._biases, len(biases))
         filters = (settings.temperature, settings.top_k, settings.top_p, settings.min_p, settings.repetition_penalty)
         arguments = Draw._make((0, 0, 0, 0, *adjustments, *filters, *workspace.arrays))  # each draw sets the zeros
-        self._arguments = np.frombuffer(bytearray(encode(arguments)), np.uint8)
-        self._address = self._arguments.ctypes.data
+        self._arguments = bytearray(encode(arguments))
+        self._address = _address(self._arguments)
         for token in prompt if settings.repetition_penalty != 1 else ():
             if 0 <= token < workspace.size:
                 self._place(token)
@@ -83,11 +91,11 @@ class Sampler:
 
     def draw(self, logits: np.ndarray) -> int:
         """An index into `logits`, a contiguous float32 vector no longer than the workspace."""
-        if logits.dtype != np.float32 or logits.strides != (4,) or not 0 < len(logits) <= self._workspace.size:
+        if logits.dtype is not _FLOAT32 or logits.strides != (4,) or not 0 < len(logits) <= self._workspace.size:
             raise ValueError("The logits do not fit the sampler.")
         self._draws += 1
         noise = hash_to_bits(self._seed, self._draws)
-        _CHANGING.pack_into(self._arguments.data, 0, logits.ctypes.data, len(logits), noise, len(self._places))
+        _CHANGING.pack_into(self._arguments, 0, _address(logits), len(logits), noise, len(self._places))
         token = self._kernel(self._address)
         if token < 0:
             raise UserError(_NOT_NUMBERS)
