@@ -18,6 +18,7 @@ from lmkiln.processes import watch_forks
 
 _PREFIX_CACHE_BYTES = 128 << 20
 _ROWS_BESIDE_DECODING = 256  # so that a long prompt does not stall the replies under way
+_SHORT_PROMPT = 128  # tokens; a chat's question, with its template
 _OLDEST_PROMPTS_SHARE = 1 / 4  # of a step's rows, so that a stream of short prompts cannot starve a long one
 
 Scheduled = tuple[Request, Chunk, list[int]]  # with the guessed tokens that end the chunk
@@ -170,6 +171,8 @@ class Scheduler:
 def _prefill_chunks(requests: list[Request], rows: int) -> list[Scheduled]:
     """Share out rows between prompts, which come oldest first. The one with the least left to read is served first."""
     unread = {request: len(request.window) - request.cache.length for request in requests if request.cache}
+    if min(unread.values()) <= _SHORT_PROMPT and max(unread.values()) > rows:
+        rows = min(rows, _ROWS_BESIDE_DECODING)  # its first token comes at the end of this step
     shares = dict.fromkeys(unread, 0)
     shares[requests[0]] = min(unread[requests[0]], int(rows * _OLDEST_PROMPTS_SHARE))
     rows -= shares[requests[0]]
