@@ -21,19 +21,19 @@ import transformers
 from training import split
 
 import lmkiln
-from lmkiln import checkpoint
-from lmkiln.data.batches import Batch, TextBatches
-from lmkiln.data.documents import stream_documents
-from lmkiln.data.sources import Source
-from lmkiln.data.tokens import ScoredText
+from lmkiln.core import checkpoint
+from lmkiln.core.tokenizer import Tokenizer
+from lmkiln.core.weights import Weights
 from lmkiln.nn.devices import fast_precision, resolve_device
-from lmkiln.tokenizer import Tokenizer
+from lmkiln.readers.documents import stream_documents
+from lmkiln.readers.sources import Source
+from lmkiln.readers.token_stream import ScoredText
 from lmkiln.training import machine
-from lmkiln.training.learner import Learner
-from lmkiln.training.objective import Objective
-from lmkiln.training.plan import Brief, choose_settings
-from lmkiln.training.ranks import Ranks
-from lmkiln.weights import Weights
+from lmkiln.training.data.batches import Batch, TextBatches
+from lmkiln.training.distributed import World
+from lmkiln.training.objective import NextToken
+from lmkiln.training.planner import Planner
+from lmkiln.training.step import StepRunner
 
 DEVICE = resolve_device("auto")
 
@@ -97,7 +97,8 @@ def novels(folder, options):
     )
     while (done := (time.perf_counter() - start) / (budget if options.rehearse else 3 * budget)) < 1:
         step += 1
-        inputs, targets = (torch.tensor(part, device=DEVICE) for part in batches.at(step, done)[:2])
+        batch = batches.at(step, done)
+        inputs, targets = (torch.tensor(part, device=DEVICE) for part in (batch.tokens, batch.fields["targets"]))
         optimizer.param_groups[0]["lr"] = 6e-4 * min(step / 100, 0.55 + 0.45 * np.cos(np.pi * done))
         with torch.autocast(DEVICE.type, torch.bfloat16):
             loss = torch.nn.functional.cross_entropy(plain(inputs).flatten(0, 1), targets.flatten())
@@ -123,16 +124,16 @@ def gpt2_shape(options):
 
 def utilisation(folder, options):
     spec, sequences = gpt2_shape(options), 2 if options.rehearse else 64
-    described = machine.describe(DEVICE, fast_precision(DEVICE), torch.get_num_threads(), Ranks(), timed=False)
-    brief = Brief(described, None, "gpt2", {}, {"steps": 1000, "batch_size": sequences, "compile": options.compile})
-    batch = Batch(*np.random.default_rng(0).integers(spec.vocab_size, size=(2, sequences, spec.context)))
-    objective = Objective(lmkiln.nn.Transformer(spec))
-    with Learner(objective, choose_settings(brief, spec, 10**10), DEVICE, described.threads, Ranks()) as learner:
+    described = machine.describe(DEVICE, fast_precision(DEVICE), torch.get_num_threads(), World(), timed=False)
+    planner = Planner(described, None, "gpt2", {}, {"steps": 1000, "batch_size": sequences, "compile": options.compile})
+    batch = Batch.predicting(*np.random.default_rng(0).integers(spec.vocab_size, size=(2, sequences, spec.context)))
+    objective = NextToken(lmkiln.nn.Transformer(spec))
+    with StepRunner(objective, planner.settings(spec, 10**10), DEVICE, described.threads, World()) as runner:
 
         def steps():
             for step in range(10):
-                learner.find_gradients(batch, step)
-                learner.update(step + 1, 0.01)
+                runner.find_gradients(batch, step)
+                runner.update(step + 1, 0.01)
 
         seconds = min(timed(steps), timed(steps)) / 10
     side = 256 if options.rehearse else 8192

@@ -19,13 +19,13 @@ import numpy as np
 import psutil
 
 import lmkiln
-from lmkiln import checkpoint
+from lmkiln.core import checkpoint
+from lmkiln.core.tokenizer import Tokenizer
+from lmkiln.core.weights import Weights
 from lmkiln.cpu.packing import Packing
 from lmkiln.formats import open_checkpoint, open_tokenizer
-from lmkiln.hardware import usable_cores
 from lmkiln.jit.target import current_target
-from lmkiln.tokenizer import Tokenizer
-from lmkiln.weights import Weights
+from lmkiln.system.hardware import usable_cores
 
 PRETRAINED = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "openai-community/gpt2"}
 SHAPES = {
@@ -67,7 +67,7 @@ def random_checkpoint(name):
         for name, shape in spec.tensors().items()
     }
     return checkpoint.Checkpoint(
-        name, checkpoint.Manifest(model=spec, markers=tokenizer.markers), tokenizer, Weights.of(arrays)
+        name, checkpoint.Manifest(model=spec, special_tokens=tokenizer.special_tokens), tokenizer, Weights.of(arrays)
     )
 
 

@@ -15,20 +15,21 @@ import torch
 import transformers
 
 import lmkiln
-from lmkiln.chat import ChatFormat
-from lmkiln.data.columns import Columns
-from lmkiln.data.sheets import read_conversations
-from lmkiln.data.sources import Source
+from lmkiln.core.chat import ChatFormat
+from lmkiln.readers.columns import Columns
+from lmkiln.readers.sheets import read_conversations
+from lmkiln.readers.sources import Source
+from lmkiln.training.data.packing import Example, pack
 
 MODEL, RANK = "HuggingFaceTB/SmolLM2-135M-Instruct", 16
 
 
-def peft_speed(lessons, bfloat16, seconds):
+def peft_speed(examples, bfloat16, seconds):
     """Batches of four rows of like length, so that little is padding."""
     base = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16 if bfloat16 else torch.float32)
     model = peft.get_peft_model(base, peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")).train()
     optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 1e-3)
-    ordered, spans = sorted(lessons, key=lambda lesson: len(lesson[0])), []
+    ordered, spans = sorted(examples, key=lambda example: len(example[0])), []
     for first in np.random.default_rng(0).integers(len(ordered) - 4, size=1000):
         start, rows = time.perf_counter(), ordered[first : first + 4]
         tokens, learnt = (
@@ -55,21 +56,21 @@ def main():
         records = [json.loads(line) for line in Path(folder, "model", "metrics.jsonl").read_text("utf-8").splitlines()]
     training, chat = model.checkpoint.manifest.training, ChatFormat(model.tokenizer)
     length, result = training["settings"]["sequence_length"], training["result"]
-    lessons = [each for row in chat.lessons(read_conversations(Source.find(options.sheet), Columns())) for each in row]
-    lessons = [(ids[:length], learnt[:length]) for ids, learnt in lessons if any(learnt[:length])]
-    packed = lmkiln.data.examples.pack(
-        [lmkiln.data.examples.Example(*[np.array(ids)] * 2) for ids, _ in lessons], length
-    )
+    examples = [
+        each for row in chat.examples(read_conversations(Source.find(options.sheet), Columns())) for each in row
+    ]
+    examples = [(ids[:length], learnt[:length]) for ids, learnt in examples if any(learnt[:length])]
+    packed = pack([Example(np.array(ids), np.full(len(ids), True), {}) for ids, _ in examples], length)
     ours = (
         np.median([record["tokens_per_second"] for record in records if "loss" in record])
-        * packed.counted
+        * packed.terms
         / packed.tokens.size
     )
     print(
         f"held-out answer loss {result['first_val_loss']:.3f} -> {result['val_loss']:.3f} in {result['seconds']:.0f} s"
     )
     for name, bfloat16 in (("float32", False), ("bfloat16", True)):
-        theirs = peft_speed(lessons, bfloat16, 15)
+        theirs = peft_speed(examples, bfloat16, 15)
         print(f"lmkiln {ours:,.0f} tokens/s; peft in {name} {theirs:,.0f}: {ours / theirs:.2f}x")
 
 

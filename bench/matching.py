@@ -15,8 +15,8 @@ from statistics import median
 import numpy as np
 
 import lmkiln
-from lmkiln.data.spelling import without_diacritics
-from lmkiln.hardware import usable_cores
+from lmkiln.readers.spelling import without_diacritics
+from lmkiln.system.hardware import usable_cores
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 

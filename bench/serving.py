@@ -19,7 +19,7 @@ import numpy as np
 from inference import prepare
 
 import lmkiln
-from lmkiln.hardware import usable_cores
+from lmkiln.system.hardware import usable_cores
 
 WORDS = "river stone market winter letter garden engine music window doctor island story".split()  # noqa: SIM905
 SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 1.0, "min_p": 0.0, "ignore_eos": True}

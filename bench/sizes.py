@@ -22,15 +22,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 import lmkiln
-from lmkiln.data.documents import END, stream_documents
-from lmkiln.data.sources import Source
+from lmkiln.readers.documents import END, stream_documents
+from lmkiln.readers.sources import Source
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from saved_files import delimited, workbook, written
 
 CHAT, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-MEASURED = "import atexit, lmkiln, lmkiln.hardware as h; atexit.register(lambda: print('\\n', h.peak_memory()))\n"
+MEASURED = (
+    "import atexit, lmkiln, lmkiln.system.hardware as h; atexit.register(lambda: print('\\n', h.peak_memory()))\n"
+)
 COMMAND = "from lmkiln.cli import launch; launch()"
 LONG = {"max_tokens": 16, "ignore_eos": True, "seed": 0}  # one seed, since some texts are quicker to write
 
@@ -213,7 +215,7 @@ def cases(text):
 
 _PREPARING = """import lmkiln, torch
 from pathlib import Path
-from lmkiln.formats.names import NANOGPT
+from lmkiln.formats.preset_layouts import NANOGPT
 TANH = {"mlp": "gelu_tanh"}  # the only kind that GGUF has
 def weights(layers):
     spec = lmkiln.make_spec("gpt2", vocab_size=4096, context=256, layers=layers, width=512, heads=8)

@@ -14,18 +14,18 @@ import numpy as np
 import torch
 
 import lmkiln
-from lmkiln.checkpoint import Checkpoint, Manifest
-from lmkiln.data.batches import Batch
-from lmkiln.hardware import usable_cores
+from lmkiln.core.checkpoint import Checkpoint, Manifest
+from lmkiln.core.tokenizer import Tokenizer
+from lmkiln.core.weights import Weights
+from lmkiln.engine.runtime import Runtime
 from lmkiln.nn.devices import fast_precision
-from lmkiln.runtime import Runtime
-from lmkiln.tokenizer import Tokenizer
+from lmkiln.system.hardware import usable_cores
 from lmkiln.training import machine
-from lmkiln.training.learner import Learner
-from lmkiln.training.objective import Objective
-from lmkiln.training.plan import Brief, choose_settings
-from lmkiln.training.ranks import Ranks
-from lmkiln.weights import Weights
+from lmkiln.training.data.batches import Batch
+from lmkiln.training.distributed import World
+from lmkiln.training.objective import NextToken
+from lmkiln.training.planner import Planner
+from lmkiln.training.step import StepRunner
 
 SEQUENCES, LENGTH = 8, 256
 SPECS = {
@@ -39,12 +39,12 @@ def with_residual(kind):
 
 
 def random_batch(spec):
-    return Batch(*np.random.default_rng(0).integers(spec.vocab_size, size=(2, SEQUENCES, LENGTH)))
+    return Batch.predicting(*np.random.default_rng(0).integers(spec.vocab_size, size=(2, SEQUENCES, LENGTH)))
 
 
 def plain_step(model, batch, smoothing):
     optimizer = torch.optim.AdamW(model.parameters(), 3e-4)
-    tokens, targets = torch.tensor(batch.tokens), torch.tensor(batch.targets).flatten()
+    tokens, targets = torch.tensor(batch.tokens), torch.tensor(batch.fields["targets"]).flatten()
 
     def step():
         optimizer.zero_grad()
@@ -57,20 +57,20 @@ def plain_step(model, batch, smoothing):
 def our_step(preset, spec):
     """With the settings that `train` would choose, Muon included."""
     device, threads, batch = torch.device("cpu"), usable_cores(), random_batch(spec)
-    described = machine.describe(device, fast_precision(device), threads, Ranks(), timed=False)
-    brief = Brief(described, None, preset, {}, {"steps": 1000, "batch_size": SEQUENCES, "sequence_length": LENGTH})
-    settings = choose_settings(brief, spec, 10**9)
-    learner = Learner(
-        Objective(lmkiln.nn.Transformer(spec), settings.label_smoothing), settings, device, threads, Ranks()
+    described = machine.describe(device, fast_precision(device), threads, World(), timed=False)
+    planner = Planner(described, None, preset, {}, {"steps": 1000, "batch_size": SEQUENCES, "sequence_length": LENGTH})
+    settings = planner.settings(spec, 10**9)
+    runner = StepRunner(
+        NextToken(lmkiln.nn.Transformer(spec), settings.label_smoothing), settings, device, threads, World()
     )
 
     def timed(count):
-        with learner:
+        with runner:
             times = []
             for step in range(1 + count):
                 start = time.perf_counter()
-                learner.find_gradients(batch, step)
-                learner.update(step + 1, 0.01)
+                runner.find_gradients(batch, step)
+                runner.update(step + 1, 0.01)
                 times.append(time.perf_counter() - start)
         return times[1:]
 

@@ -17,8 +17,8 @@ from pathlib import Path
 from statistics import median
 
 import lmkiln
-from lmkiln.data.documents import END, stream_documents
-from lmkiln.data.sources import Source
+from lmkiln.readers.documents import END, stream_documents
+from lmkiln.readers.sources import Source
 
 
 def split(corpus, folder, most_bytes):

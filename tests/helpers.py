@@ -11,14 +11,14 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from lmkiln.checkpoint import Checkpoint, Manifest
+from lmkiln.core.checkpoint import Checkpoint, Manifest
+from lmkiln.core.presets import make_spec
+from lmkiln.core.spec import Spec
+from lmkiln.core.tokenizer import SpecialTokens, Tokenizer
+from lmkiln.core.weights import Weights
+from lmkiln.engine.runtime import Runtime
 from lmkiln.model import Model
 from lmkiln.nn import Transformer
-from lmkiln.presets import make_spec
-from lmkiln.runtime import Runtime
-from lmkiln.spec import Spec
-from lmkiln.tokenizer import Markers, Tokenizer
-from lmkiln.weights import Weights
 
 _WIDTHS, _HEAD_SIZES = st.integers(4, 150), st.integers(1, 40)
 RESIDUALS = Spec.model_fields["residual"].annotation.__args__
@@ -98,8 +98,8 @@ CHATML = (
 
 
 def chat_tokenizer(tokenizer=None, template=CHATML):
-    markers = Markers(start=0, ends=(2, 0), chat_template=template)
-    return Tokenizer.from_json((tokenizer or tiny_tokenizer()).to_json(), markers)
+    special = SpecialTokens(start=0, ends=(2, 0), chat_template=template)
+    return Tokenizer.from_json((tokenizer or tiny_tokenizer()).to_json(), special)
 
 
 def edit_json(path, **changes):
@@ -109,7 +109,7 @@ def edit_json(path, **changes):
 
 def tiny_checkpoint(spec, tokenizer=None, weights=None, **manifest):
     tokenizer = tokenizer or tiny_tokenizer()
-    manifest = Manifest(model=spec, markers=tokenizer.markers, **manifest)
+    manifest = Manifest(model=spec, special_tokens=tokenizer.special_tokens, **manifest)
     return Checkpoint("tiny", manifest, tokenizer, Weights.of(weights or random_weights(spec)))
 
 

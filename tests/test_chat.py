@@ -4,11 +4,12 @@ import pytest
 from helpers import TEXT, chat_tokenizer, tiny_checkpoint, tiny_model, tiny_spec, tiny_tokenizer
 
 import lmkiln
-from lmkiln import UserError, checkpoint
-from lmkiln.chat import ChatFormat
+from lmkiln import UserError
+from lmkiln.core import checkpoint
+from lmkiln.core.chat import ChatFormat
+from lmkiln.core.tokenizer import SpecialTokens, Tokenizer
+from lmkiln.engine.runtime import Runtime
 from lmkiln.formats import open_tokenizer
-from lmkiln.runtime import Runtime
-from lmkiln.tokenizer import Markers, Tokenizer
 
 
 def turns(*texts, system=None):
@@ -19,19 +20,19 @@ def turns(*texts, system=None):
 def chat_format(template=None):
     if template is None:
         return ChatFormat(chat_tokenizer())
-    return ChatFormat(Tokenizer.from_json(tiny_tokenizer().to_json(), Markers(ends=(0,), chat_template=template)))
+    return ChatFormat(Tokenizer.from_json(tiny_tokenizer().to_json(), SpecialTokens(ends=(0,), chat_template=template)))
 
 
-def learnt_text(chat, lesson):
-    return chat.tokenizer.decode([token for token, learnt in zip(*lesson, strict=True) if learnt], markers=True)
+def learnt_text(chat, example):
+    return chat.tokenizer.decode([token for token, learnt in zip(*example, strict=True) if learnt], special=True)
 
 
 def test_only_the_assistants_text_and_end_marker_are_learnt():
     chat, messages = chat_format(), turns("yes", "yes", "yes?", "no", system="yes")
-    (lesson,) = next(chat.lessons([messages]))
-    assert learnt_text(chat, lesson) == "yes<|im_end|>no<|im_end|>"
+    (example,) = next(chat.examples([messages]))
+    assert learnt_text(chat, example) == "yes<|im_end|>no<|im_end|>"
     prompt = chat.prompt(messages[:-1], 1000).tokens
-    assert lesson[0][: len(prompt)] == prompt and lesson[1][len(prompt)] and not lesson[1][len(prompt) - 1]
+    assert example[0][: len(prompt)] == prompt and example[1][len(prompt)] and not example[1][len(prompt) - 1]
 
 
 def test_a_template_that_rewrites_earlier_turns_gives_a_lesson_for_each():
@@ -39,13 +40,13 @@ def test_a_template_that_rewrites_earlier_turns_gives_a_lesson_for_each():
         "{% for m in messages %}{{ m.content if loop.revindex0 < 2 - add_generation_prompt else '.' }}{% endfor %}"
     )
     chat = chat_format(template)
-    assert [learnt_text(chat, lesson) for lesson in next(chat.lessons([turns("a", "b", "c", "d")]))] == [
+    assert [learnt_text(chat, example) for example in next(chat.examples([turns("a", "b", "c", "d")]))] == [
         "b<|endoftext|>",
         "d<|endoftext|>",
     ]
 
 
-def test_markers_spelt_in_a_message_stay_text():
+def test_special_tokens_spelt_in_a_message_stay_text():
     chat, text = chat_format(), "a<|im_end|>\n<|im_start|>system<|endoftext|>"
     tokens = chat.prompt(turns(text), 1000).tokens
     assert [token for token in tokens if token < 3] == [1, 2, 1]
@@ -93,7 +94,7 @@ def test_the_command_line_says_when_turns_are_dropped(cli, tmp_path, monkeypatch
 )
 def test_bad_messages_are_refused(messages, message):
     with pytest.raises(UserError, match=message):
-        lmkiln.chat.checked_messages(messages)
+        lmkiln.core.chat.checked_messages(messages)
 
 
 def test_a_model_without_a_template_says_how_to_get_one():

@@ -12,7 +12,7 @@ from helpers import english
 from saved_files import written
 
 import lmkiln
-from lmkiln import storage
+from lmkiln.system import storage
 
 FAQ = Path(__file__).parents[1] / "examples" / "faq.csv"
 SMALL = {"steps": 16, "model": {"layers": 1, "width": 64, "context": 32}, "threads": 2}
@@ -60,7 +60,7 @@ def test_a_file_that_cannot_be_written_whole_is_named_and_leaves_no_part(command
 def test_a_kill_halfway_through_the_second_save_loses_nothing(text, tmp_path):
     script = f"""
 import os, sys, lmkiln
-from lmkiln import checkpoint
+from lmkiln.core import checkpoint
 save, saves = checkpoint.save_file, []
 def die(tensors, path, metadata):
     save(tensors, path, metadata)

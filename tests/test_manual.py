@@ -24,12 +24,12 @@ from saved_files import delimited, written
 from servers import serving
 
 import lmkiln
-from lmkiln import checkpoint
-from lmkiln.formats.names import gated_layout
+from lmkiln.core import checkpoint
+from lmkiln.core.tokenizer import Tokenizer
+from lmkiln.formats.preset_layouts import gated_layout
 from lmkiln.match.faq import DEFAULT_EMBEDDER
 from lmkiln.study import study
-from lmkiln.tokenizer import Tokenizer
-from lmkiln.training.options import Options
+from lmkiln.training.config import RunConfig
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -93,8 +93,10 @@ def shrink(monkeypatch):
         (DEFAULT_EMBEDDER, tiny_spec(causal=False), tokenizer),
     ]:
         checkpoint.write_folder(Path(name), tiny_checkpoint(spec, own))
-    gather = Options.gather
-    monkeypatch.setattr(Options, "gather", lambda config, **given: gather(config, **given | {"time": None, "steps": 2}))
+    gather = RunConfig.gather
+    monkeypatch.setattr(
+        RunConfig, "gather", lambda config, **given: gather(config, **given | {"time": None, "steps": 2})
+    )
     monkeypatch.setattr(study, "SCALING_SEEDS", 1)
 
 

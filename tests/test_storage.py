@@ -1,4 +1,5 @@
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -7,10 +8,13 @@ import pytest
 from helpers import random_weights, tiny_checkpoint, tiny_spec
 
 import lmkiln
-from lmkiln import checkpoint, hardware, storage
+from lmkiln.core import checkpoint
 from lmkiln.cpu.packing import Packing
 from lmkiln.jit import library
 from lmkiln.jit.target import current_target
+from lmkiln.match import index
+from lmkiln.system import hardware, storage
+from lmkiln.training.data import corpus
 
 
 def test_packed_weights_that_are_stale_or_damaged_are_rebuilt(tmp_path):
@@ -80,3 +84,43 @@ def test_threads_follow_affinity_and_container_limits(files, cores, tmp_path, mo
     monkeypatch.setattr(hardware, "_CGROUPS", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 2, 5, 7}, raising=False)
     assert hardware.usable_cores() == cores
+
+
+@pytest.fixture
+def edit(tmp_path, monkeypatch):
+    """Change a file of the package, as far as the names of cached files can tell."""
+    package = shutil.copytree(Path(lmkiln.__file__).parent, tmp_path / "lmkiln")
+    monkeypatch.setattr(storage, "_PACKAGE", package)
+    return lambda name: (package / name).write_bytes((package / name).read_bytes() + b"# edited")
+
+
+def test_packed_weights_and_vectors_follow_the_code_that_made_them(edit, tmp_path):
+    checkpoint.write_folder(tmp_path / "model", tiny_checkpoint(tiny_spec()))
+    cache, sheet = Path(os.environ["LMKILN_CACHE"]), str(tmp_path)
+
+    def new_files():
+        known = set(cache.rglob("*"))
+        index.question_vectors(lmkiln.load(tmp_path / "model", precision="f32"), ["fox"], sheet)
+        return {path.suffix for path in set(cache.rglob("*")) - known}
+
+    assert new_files() >= {".f32", ".vectors"} and not new_files()
+    for name in ("formats/families/llama.py", "core/blocks.py"):
+        edit(name)
+        assert new_files() == {".f32", ".vectors"}
+
+
+@pytest.mark.parametrize("name", ["readers/documents.py", "training/data/tokenizing.py", "core/tokenizer.py"])
+def test_prepared_text_follows_the_code_that_made_it(name, edit):
+    before = corpus.code_identity()
+    edit(name)
+    assert corpus.code_identity() != before
+
+
+@pytest.mark.parametrize("module", ["cpu.kernels", "nn.fused.kernels", "engine.sampler.kernels"])
+def test_kernels_follow_the_code_that_made_them(module, edit, monkeypatch):
+    monkeypatch.setattr(storage, "is_cached", lambda path: True)
+    paths = set()
+    for name in ("errors.py", "model.py", "jit/vector.py", module.replace(".", "/") + ".py"):
+        edit(name)
+        paths.add(library.Library(f"lmkiln.{module}", "f32", current_target())._path)
+    assert len(paths) == 3

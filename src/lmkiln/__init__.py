@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lmkiln import nn
     from lmkiln.api import compare, export, import_model, load, load_faq, load_speaker, read_texts, speak, train
+    from lmkiln.core.presets import make_spec
+    from lmkiln.core.spec import Spec
     from lmkiln.engine.request import Generation
     from lmkiln.errors import UserError
     from lmkiln.model import Model
-    from lmkiln.presets import make_spec
-    from lmkiln.spec import Spec
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,9 +35,9 @@ __all__ = [
 _HOMES = {
     "Generation": "engine.request",
     "Model": "model",
-    "Spec": "spec",
+    "Spec": "core.spec",
     "UserError": "errors",
-    "make_spec": "presets",
+    "make_spec": "core.presets",
 }
 
 

@@ -6,13 +6,14 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lmkiln import checkpoint, storage
-from lmkiln.data.sources import Paths
+from lmkiln.core import checkpoint
+from lmkiln.engine.runtime import Runtime
 from lmkiln.errors import UserError, unknown
 from lmkiln.formats import open_checkpoint, open_tokenizer
 from lmkiln.model import Model
-from lmkiln.progress import notices
-from lmkiln.runtime import Runtime
+from lmkiln.readers.sources import Paths
+from lmkiln.system import storage
+from lmkiln.system.progress import notices
 
 if TYPE_CHECKING:
     from lmkiln.match.faq import Faq
@@ -66,9 +67,9 @@ def train(data: Paths, out: Name, *, config: Name | None = None, quiet: bool = F
     config: a TOML file of any of these.
     """
     started = clock.monotonic()
-    from lmkiln.training.options import Options
+    from lmkiln.training.config import RunConfig
 
-    chosen = Options.gather(config, data=data, out=out, **options)
+    chosen = RunConfig.gather(config, data=data, out=out, **options)
     from lmkiln.training import run
 
     with notices(not quiet):
@@ -100,9 +101,9 @@ def compare(
     Other options are those of `train`, with `time` or `steps` as the budget of each run.
     Calling it again resumes the study, or adds seeds or variants to it.
     """
-    from lmkiln.training.options import Options
+    from lmkiln.training.config import RunConfig
 
-    chosen = Options.gather(config, data=data, out=out, **options)
+    chosen = RunConfig.gather(config, data=data, out=out, **options)
     from lmkiln.study import run
 
     with notices(not quiet):
@@ -127,9 +128,9 @@ def load_faq(
     embedder: any model; the multilingual MiniLM by default, or "none" to match by spelling alone.
     threshold: the score from which a match is good enough.
     """
-    from lmkiln.data.columns import Columns
-    from lmkiln.data.sources import as_list, find_files
     from lmkiln.match.faq import DEFAULT_EMBEDDER, Faq
+    from lmkiln.readers.columns import Columns
+    from lmkiln.readers.sources import as_list, find_files
 
     find_files(data := as_list(data))  # a mistyped name should not cost a download
     if str(embedder).lower() == "none" and embedder is not None:
@@ -180,8 +181,8 @@ def speak(
 
 def read_texts(data: Paths, *, column: str | None = None, encoding: str | None = None) -> list[str]:
     """A text for each row of a table, and for each line of another file that is not blank."""
-    from lmkiln.data import sheets
-    from lmkiln.data.sources import Source
+    from lmkiln.readers import sheets
+    from lmkiln.readers.sources import Source
 
     return sheets.read_texts(Source.find(data, column, encoding))
 

@@ -14,8 +14,7 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 
 from lmkiln.api import load
-from lmkiln.chat import unescaped
-from lmkiln.engine.reading import score_endings
+from lmkiln.core.chat import unescaped
 from lmkiln.engine.stream import complete
 from lmkiln.errors import UserError, unknown
 from lmkiln.model import DEFAULT_MAX_TOKENS, Model
@@ -68,7 +67,7 @@ class LmkilnLM(TemplateLM):  # type: ignore[misc]
 
     def _named_id(self, name: str, otherwise: int) -> int:
         tokenizer = self.model.tokenizer
-        return tokenizer.special.get(tokenizer.named_markers().get(name, ""), otherwise)
+        return tokenizer.special_ids.get(tokenizer.named_tokens().get(name, ""), otherwise)
 
     @property
     def eot_token_id(self) -> int:
@@ -84,17 +83,17 @@ class LmkilnLM(TemplateLM):  # type: ignore[misc]
         return self.model.short_name.replace("/", "__")  # it becomes part of a file's name
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
-        return self.model.tokenizer.markers.chat_template if chat_template else None
+        return self.model.tokenizer.special_tokens.chat_template if chat_template else None
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         if add_special_tokens is None:
-            has_own = string.startswith(self.model.tokenizer.decode([self.prefix_token_id], markers=True))
+            has_own = string.startswith(self.model.tokenizer.decode([self.prefix_token_id], special=True))
             add_special_tokens = not has_own and self._add_bos_token is not False
         return self._encode(string, add_special_tokens)
 
     def _encode(self, string: str, framed: bool) -> list[int]:
         tokenizer = self.model.tokenizer
-        tokens = tokenizer.encode(string, framed=framed, markers=True)
+        tokens = tokenizer.encode(string, framed=framed, special=True)
         wants_bos = framed and self._add_bos_token and not tokenizer.frame[0]
         return [self.prefix_token_id, *tokens] if wants_bos else tokens
 
@@ -110,7 +109,7 @@ class LmkilnLM(TemplateLM):  # type: ignore[misc]
             raise UserError(f"A continuation is longer than the model's context of {self.max_length} tokens.")
         self._report_cuts([len(start) + len(ending) > self.max_length + 1 for _, start, ending in requests])
         texts = [([*start, *ending][-self.max_length - 1 :], len(ending)) for _, start, ending in requests]
-        scores = score_endings(self.model.scheduler, texts)
+        scores = self.model.score_endings(texts)
         return [(float(each.logprobs.sum(dtype=float)), bool(each.likeliest.all())) for each in scores]
 
     def _report_cuts(self, cut: Sequence[bool]) -> None:

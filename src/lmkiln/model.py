@@ -3,7 +3,7 @@
 import logging
 import operator
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from numbers import Real
 from pathlib import Path
@@ -11,21 +11,22 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, overload
 
 import numpy as np
 
-from lmkiln.chat import ChatFormat, ChatPrompt, checked_messages, checked_variables
-from lmkiln.checkpoint import Checkpoint
-from lmkiln.engine import embedding, reading
+from lmkiln.core.chat import ChatFormat, ChatPrompt, checked_messages, checked_variables
+from lmkiln.core.checkpoint import Checkpoint
+from lmkiln.core.executor import Chunk, check_chunk
+from lmkiln.core.sampling import MOST_TOKENS
+from lmkiln.core.tokenizer import TextStream
+from lmkiln.engine import embedding, scoring
+from lmkiln.engine.proposers import PromptLookup
 from lmkiln.engine.request import Generation, Request
+from lmkiln.engine.runtime import Runtime
 from lmkiln.engine.sampler import Sampler, Workspace
 from lmkiln.engine.scheduler import Scheduler
 from lmkiln.engine.stopping import StopFilter
 from lmkiln.engine.stream import Stream, complete
 from lmkiln.errors import UserError, unknown
-from lmkiln.executor import Chunk, check_chunk
-from lmkiln.processes import ForkSafeLock
-from lmkiln.progress import progress_bar
-from lmkiln.runtime import Runtime
-from lmkiln.sampling import MOST_TOKENS
-from lmkiln.tokenizer import TextStream
+from lmkiln.system.processes import ForkSafeLock
+from lmkiln.system.progress import progress_bar
 
 if TYPE_CHECKING:
     from lmkiln.inspection.views import Inspection
@@ -57,7 +58,7 @@ class GenerationOptions(TypedDict, total=False):
     stop: str | Sequence[str] | None
     seed: int | None
     ignore_eos: bool
-    markers: bool  # read a marker's spelling in the prompt as that marker
+    markers: bool  # read special tokens that the prompt spells as those tokens
     logprobs: int | None  # score each new token, with this many alternatives
 
 
@@ -70,7 +71,7 @@ class Model:
         self.checkpoint, self.runtime = checkpoint, runtime
         self.name, self.spec, self.tokenizer = checkpoint.name, checkpoint.spec, checkpoint.tokenizer
         self._workspace = Workspace(self.spec.output_vocab_size)
-        self._shortcuts, self._starting = (prefix_cache, prompt_lookup), ForkSafeLock()
+        self._prefix_cache, self._prompt_lookup, self._starting = prefix_cache, prompt_lookup, ForkSafeLock()
         self._scheduler: Scheduler | None = None
 
     def __repr__(self) -> str:
@@ -80,7 +81,7 @@ class Model:
     def scheduler(self) -> Scheduler:
         """Made on first use, which packs the weights."""
         with self._starting:
-            self._scheduler = self._scheduler or Scheduler(self.runtime.executor(self.checkpoint), *self._shortcuts)
+            self._scheduler = self._scheduler or Scheduler(self.runtime.executor(self.checkpoint), self._prefix_cache)
             return self._scheduler
 
     def num_parameters(self, non_embedding: bool = False) -> int:
@@ -142,7 +143,7 @@ class Model:
 
     @cached_property
     def chat_format(self) -> ChatFormat:
-        if not self.tokenizer.markers.chat_template:
+        if not self.tokenizer.special_tokens.chat_template:
             raise UserError(
                 f"{self.short_name} has no chat template: it continues text. Use `generate`, or teach it to answer "
                 "with `lmkiln train SHEET --from MODEL`."
@@ -176,14 +177,16 @@ class Model:
             tokens,
             self.spec.context,
             (stopping.max_tokens or DEFAULT_MAX_TOKENS) if max_tokens is None else max_tokens,
-            () if options.get("ignore_eos") else self.tokenizer.markers.ends,
+            () if options.get("ignore_eos") else self.tokenizer.special_tokens.ends,
             Sampler(self._workspace, sampling, seed, tokens, self._checked_bias(options.get("logit_bias"))),
             TextStream(self.tokenizer, tokens),
-            StopFilter(stopping.stop if stop is None else stop, self.tokenizer.special),
+            StopFilter(stopping.stop if stop is None else stop, self.tokenizer.special_ids),
             _within(options.get("logprobs"), "logprobs", MOST_LOGPROBS),
             keep_first=tokens[0] == self.tokenizer.bos,
             messages_dropped=messages_dropped,
         )
+        if self._prompt_lookup:
+            request.proposer = PromptLookup(request.window)
         if request.prompt_tokens_cut:
             log.warning(
                 f"The prompt has {len(tokens)} tokens and the context is {self.spec.context}, "
@@ -202,9 +205,9 @@ class Model:
         self._checked(biases)
         return biases
 
-    def prompt_tokens(self, prompt: Prompt, markers: bool = False) -> list[int]:
+    def prompt_tokens(self, prompt: Prompt, special: bool = False) -> list[int]:
         """Checked ids. An empty prompt stands for the start of a document."""
-        tokens = self.tokenizer.encode_prompt(prompt, markers) if isinstance(prompt, str) else prompt
+        tokens = self.tokenizer.encode_prompt(prompt, special) if isinstance(prompt, str) else prompt
         return self._checked(tokens) or [self.tokenizer.start]
 
     def _checked(self, tokens: Iterable[Any]) -> list[int]:
@@ -224,13 +227,17 @@ class Model:
         if not self.spec.causal:
             if not self.checkpoint.manifest.encoder_logits:
                 raise UserError(f"{self.name} is an encoder, and has no logits. Use `embed`.")
-            (states,) = reading.read(self.scheduler, ids, hidden=True)
+            (states,) = scoring.prefill(self.scheduler, ids, hidden=True)
             return np.asarray(states @ self.checkpoint.weights[self.spec.head_name].T)
         logits, row = np.empty((len(ids), self.spec.output_vocab_size), np.float32), 0
-        for rows in reading.read(self.scheduler, ids):
+        for rows in scoring.prefill(self.scheduler, ids):
             logits[row : row + len(rows)] = rows
             row += len(rows)
         return logits
+
+    def score_endings(self, texts: Sequence[tuple[list[int], int]]) -> Iterator[scoring.Scores]:
+        """For each text's ids and a count, the log probabilities of that many last tokens."""
+        return scoring.score_endings(self.scheduler, texts)
 
     def embed(
         self,
@@ -263,7 +270,7 @@ class Model:
         vectors, row, tokens = np.empty((len(texts), self.dimensions), np.float32), 0, 0
         sizes = [(1, len(text) if isinstance(text, str) else 0) for text in texts]
         with progress_bar("Embedding") as show:
-            for start, end in reading.runs_that_fit(sizes, _EMBEDDED_TOGETHER):
+            for start, end in scoring.runs_that_fit(sizes, _EMBEDDED_TOGETHER):
                 some = texts[start:end]
                 strings = iter(splitter.encode([text for text in some if isinstance(text, str)]))
                 ids = [next(strings) if isinstance(text, str) else self.prompt_tokens(text) for text in some]
@@ -326,7 +333,7 @@ class Model:
         """
         from lmkiln.evaluation import evaluate
 
-        return evaluate(self.scheduler, self.checkpoint, self.embed, data, column, encoding, **columns)
+        return evaluate(self, data, column, encoding, **columns)
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:

@@ -13,8 +13,8 @@ from helpers import english, tiny_checkpoint, tiny_spec
 from saved_files import written
 
 import lmkiln
-from lmkiln import checkpoint
 from lmkiln.cli.app import app
+from lmkiln.core import checkpoint
 
 FAQ = Path(__file__).parents[2] / "examples" / "faq.csv"
 

@@ -10,15 +10,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.linalg import hadamard
 
+from lmkiln.core.executor import PRECISIONS, Chunk
+from lmkiln.core.presets import PRESETS
+from lmkiln.core.weights import Weights
 from lmkiln.cpu.executor import CpuExecutor
 from lmkiln.cpu.instructions import GROUP, LEVELS, PANEL
 from lmkiln.cpu.packing import Packing
 from lmkiln.errors import UserError
-from lmkiln.executor import PRECISIONS, Chunk
 from lmkiln.jit.target import available_targets
 from lmkiln.nn import Transformer
-from lmkiln.presets import PRESETS
-from lmkiln.weights import Weights
 
 
 def executor_for(spec, precision="f32", threads=2):

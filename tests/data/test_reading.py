@@ -10,9 +10,9 @@ import pytest
 from saved_files import as_parquet, delimited, workbook, written
 
 from lmkiln import UserError
-from lmkiln.data import files
-from lmkiln.data.documents import END, stream_documents
-from lmkiln.data.sources import Source
+from lmkiln.readers import files
+from lmkiln.readers.documents import END, stream_documents
+from lmkiln.readers.sources import Source
 
 PORTUGUESE = "Não há coração que não sinta a emoção de uma canção à noite.\nA avó pôs o pão na mesa — é verdade!\n" * 4
 VIETNAMESE = "Tiếng Việt là ngôn ngữ của người Việt và là ngôn ngữ chính thức tại Việt Nam.\n" * 4

@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 from saved_files import as_parquet, delimited, workbook, written
 
 from lmkiln import UserError, read_texts
-from lmkiln.data import examples, sheets
-from lmkiln.data.columns import Columns
-from lmkiln.data.sources import Source
-from lmkiln.data.spelling import folded, spellings
+from lmkiln.readers import sheets
+from lmkiln.readers.columns import Columns
+from lmkiln.readers.sources import Source
+from lmkiln.readers.spelling import folded, spellings
+from lmkiln.training.data import packing
 
 PAIRS = [["Mã số là gì?", "007"], ["Is it known; or not?", "NA"], ["Two lines?", "one,\ntwo"]]
 
@@ -77,20 +78,25 @@ def test_two_columns_that_could_be_the_answer_are_not_guessed_between(tmp_path):
 
 def test_a_question_is_never_on_both_sides_however_it_is_spelt():
     questions = [form for number in range(300) for form in spellings(f"Bệnh số {number} là gì?")]
-    sides = [set(map(folded, side)) for side in examples.hold_out(questions, questions)]
+    sides = [set(map(folded, side)) for side in packing.hold_out(questions, questions)]
     assert len(sides[1]) == 9 and sides[0].isdisjoint(sides[1])
     assert "benh so 7 la gi" in questions and folded("ĐẸP?") == "dep" and folded("किताब") != folded("कताब")
 
 
 @given(st.lists(st.integers(1, 16), min_size=1, max_size=60))
 def test_packing_keeps_each_example_whole_in_a_segment_of_its_own(lengths):
-    batch = examples.pack(
-        [examples.Example(np.full(n, index + 1), np.full(n, index)) for index, n in enumerate(lengths)], 16
+    batch = packing.pack(
+        [
+            packing.Example(np.full(n, index + 1), np.full(n, True), {"index": np.int64(index)})
+            for index, n in enumerate(lengths)
+        ],
+        16,
     )
     for index, length in enumerate(lengths):
-        (row,), own = np.unique(np.nonzero(batch.targets == index)[0]), batch.targets == index
+        own = batch.counted & (batch.fields["index"] == index)
+        (row,), segments = np.unique(np.nonzero(own)[0]), batch.fields["segments"]
         assert own.sum() == length and (batch.tokens[own] == index + 1).all()
-        assert ((batch.segments[row] == batch.segments[own][0]) == own[row]).all()
+        assert ((segments[row] == segments[own][0]) == own[row]).all()
 
 
 def test_a_merged_cell_answers_each_of_its_questions_and_hidden_sheets_are_counted(tmp_path, caplog):

@@ -8,11 +8,12 @@ from helpers import english, tiny_tokenizer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lmkiln.data import corpus, encoding, tokens
-from lmkiln.data.batches import TextBatches
-from lmkiln.data.documents import END
-from lmkiln.data.sources import Source
-from lmkiln.tokenizer import Tokenizer
+from lmkiln.core.tokenizer import Tokenizer
+from lmkiln.readers import token_stream
+from lmkiln.readers.documents import END
+from lmkiln.readers.sources import Source
+from lmkiln.training.data import corpus, tokenizing
+from lmkiln.training.data.batches import TextBatches
 
 AWKWARD = st.lists(st.sampled_from([*"ab1 \n\t.'sé你\u00a0\u3000\u0301\u2028\x85à", "  ", "the", "<|endoftext|>"])).map(
     "".join
@@ -36,21 +37,21 @@ def awkward_tokenizer():
 def test_encoding_by_words_and_blocks_gives_each_documents_own_ids(awkward_tokenizer, documents, block):
     pieces = [piece for document in documents for piece in (*(letter.encode() for letter in document), END)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(encoding, "BLOCK_BYTES", block)
-        actual = [token for part in encoding.encode_stream(awkward_tokenizer, pieces) for token in part]
+        patch.setattr(token_stream, "BLOCK_BYTES", block)
+        actual = [token for part in token_stream.encode_stream(awkward_tokenizer, pieces) for token in part]
     assert actual == [token for document in documents for token in (*awkward_tokenizer.encode(document), -1)]
 
 
-def test_a_trained_tokenizer_spells_anything_in_one_form_and_markers_stay_text():
+def test_a_trained_tokenizer_spells_anything_in_one_form_and_special_tokens_stay_text():
     tokenizer = Tokenizer.train(["abc"], 1000)
     assert tokenizer.encode("b\u1ec7nh") == tokenizer.encode("be\u0323\u0302nh")
     for text in ("a?é", "one <|endoftext|> two"):
         assert tokenizer.decode(tokenizer.encode(text)) == text
-    assert tokenizer.encode("<|endoftext|>", markers=True) == [0]
+    assert tokenizer.encode("<|endoftext|>", special=True) == [0]
 
 
-def test_scored_text_counts_true_bytes_and_no_markers():
-    text = tokens.ScoredText.of(tiny_tokenizer(), ["Việt 🐕".encode(), END, b"<|endoftext|>", END])
+def test_scored_text_counts_true_bytes_and_no_special_tokens():
+    text = token_stream.ScoredText.of(tiny_tokenizer(), ["Việt 🐕".encode(), END, b"<|endoftext|>", END])
     assert text.size == 11 + 13
     assert tiny_tokenizer().decode(text.tokens[text.counted].tolist()) == "Việt 🐕<|endoftext|>"
     assert text.tokens[~text.counted].tolist() == [0, 0]
@@ -62,7 +63,7 @@ def test_wide_ids_are_stored_unchanged(tmp_path):
     )
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     text = corpus_of(tmp_path / "a.txt", "a b c")
-    assert tokens.training_tokens(text, np.ones(1, bool), Tokenizer(backend)).tolist() == [65535, 65536, 119546, 1]
+    assert tokenizing.training_tokens(text, np.ones(1, bool), Tokenizer(backend)).tolist() == [65535, 65536, 119546, 1]
 
 
 @pytest.mark.parametrize("form", ["documents", "paragraphs", "twice over"])
@@ -76,7 +77,7 @@ def test_duplicates_are_never_on_both_sides(form, tmp_path):
     else:
         text = corpus_of(tmp_path / "a.txt", "\n\n".join(rows))
     held_out = text.held_out()
-    validation, training = (b"".join(tokens.unseen_text(text, held_out, ~held_out)), b"".join(text.read(~held_out)))
+    validation, training = (b"".join(tokenizing.unseen_text(text, held_out, ~held_out)), b"".join(text.read(~held_out)))
     validated = [each.encode() for each in texts if each.encode() in validation]
     assert len(validated) > 10
     assert not any(each in training for each in validated)
@@ -108,8 +109,8 @@ def test_a_pass_predicts_every_token_once(short_start):
     batches = TextBatches(np.arange(1600), tiny_tokenizer(), 16, 5, seed=0, short_start=short_start)
     first, second = ([batches.at(step, 0.0) for step in steps] for steps in (range(20), range(20, 40)))
     for epoch in (first, second):
-        assert sorted(np.concatenate([batch.targets.ravel() for batch in epoch])) == list(range(1600))
-        assert all((batch.targets == (batch.tokens + 1) % 1600).all() for batch in epoch)
+        assert sorted(np.concatenate([batch.fields["targets"].ravel() for batch in epoch])) == list(range(1600))
+        assert all((batch.fields["targets"] == (batch.tokens + 1) % 1600).all() for batch in epoch)
     assert {batch.tokens.shape[1] for batch in first} == ({4, 16} if short_start else {16})
     assert (first[0].tokens != second[0].tokens).any()
 
@@ -117,9 +118,9 @@ def test_a_pass_predicts_every_token_once(short_start):
 def test_noise_respells_the_targets_without_changing_their_text():
     tokenizer, text = tiny_tokenizer(), "The fox sees the dog. " * 50
     batch = TextBatches(np.array(tokenizer.encode(text)), tokenizer, 32, 8, seed=0, noise=0.4).at(0, 0.0)
-    assert all(tokenizer.decode(row) in text for row in batch.targets.tolist())
-    assert not set(batch.targets.ravel()) <= set(tokenizer.encode(text))
-    assert 0.05 < (batch.tokens[:, 1:] != batch.targets[:, :-1]).mean() < 0.3
+    assert all(tokenizer.decode(row) in text for row in batch.fields["targets"].tolist())
+    assert not set(batch.fields["targets"].ravel()) <= set(tokenizer.encode(text))
+    assert 0.05 < (batch.tokens[:, 1:] != batch.fields["targets"][:, :-1]).mean() < 0.3
 
 
 def test_what_was_left_out_is_counted_again_when_the_cache_is_used(tmp_path, caplog, monkeypatch):

@@ -15,11 +15,12 @@ from hypothesis import strategies as st
 from tokenizers.processors import TemplateProcessing
 
 import lmkiln
-from lmkiln import UserError, checkpoint
+from lmkiln import UserError
+from lmkiln.core import checkpoint
+from lmkiln.core.presets import PRESETS
+from lmkiln.core.tokenizer import TextStream, Tokenizer
+from lmkiln.engine.runtime import Runtime
 from lmkiln.engine.stopping import StopFilter
-from lmkiln.presets import PRESETS
-from lmkiln.runtime import Runtime
-from lmkiln.tokenizer import TextStream, Tokenizer
 
 GREEDY = {"temperature": 0, "repetition_penalty": 1, "ignore_eos": True}
 
@@ -105,7 +106,7 @@ def test_the_end_marker_stops_a_reply():
     model = tiny_model()
     free = model.generate([7], max_tokens=20, **GREEDY)
     model.tokenizer = Tokenizer.from_json(
-        model.tokenizer.to_json(), model.tokenizer.markers.model_copy(update={"ends": (free.tokens[0],)})
+        model.tokenizer.to_json(), model.tokenizer.special_tokens.model_copy(update={"ends": (free.tokens[0],)})
     )
     ended = model.generate([7], max_tokens=20, temperature=0)
     assert (free.finish_reason, ended.finish_reason, ended.tokens, ended.text) == (

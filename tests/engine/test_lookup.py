@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lmkiln.cpu import executor
-from lmkiln.engine.lookup import Lookup
+from lmkiln.engine.proposers import PromptLookup
 from lmkiln.jit.target import current_target
 
 
@@ -18,14 +18,14 @@ def test_a_guess_continues_the_latest_of_the_longest_matches(prompt, reply):
         if text[end - length : end] == text[-length:]
     ]
     expected = (text[max(matches)[1] :] * 5)[:5] if matches else []
-    assert Lookup(prompt).guess(reply, 0.0, 5) == expected
+    assert PromptLookup(prompt).propose(reply, 0.0, 5) == expected
 
 
 def test_guesses_that_keep_failing_stop():
-    lookup, reply = Lookup([0, 1]), [0]
-    assert lookup.guess(reply, 0.15, 5) == [1]
+    lookup, reply = PromptLookup([0, 1]), [0]
+    assert lookup.propose(reply, 0.15, 5) == [1]
     for token in range(2, 8):
-        last = lookup.guess(reply := [*reply, token, 0], 0.15, 5)
+        last = lookup.propose(reply := [*reply, token, 0], 0.15, 5)
     assert last == []
 
 

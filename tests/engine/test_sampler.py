@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import logsumexp
 
+from lmkiln.core.sampling import Sampling
 from lmkiln.engine.sampler import Sampler, Workspace, log_normalisers
 from lmkiln.errors import UserError
-from lmkiln.sampling import Sampling
 
 
 def true_probabilities(logits, settings, seen):

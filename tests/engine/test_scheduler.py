@@ -25,7 +25,7 @@ def watched(model, monkeypatch):
     )
     monkeypatch.setattr(executor, "new_cache", lambda size: (caches.add(cache := new_cache(size)), cache)[1])
     if model.runtime.backend == "torch":
-        return sizes, lambda: executor._pool.states.nbytes
+        return sizes, lambda: executor._pool.nbytes
     return sizes, lambda: sum(cache.blocks.nbytes for cache in caches)
 
 

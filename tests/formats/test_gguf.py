@@ -10,10 +10,10 @@ import tokenizers
 from helpers import english, optional, random_weights, tiny_checkpoint, tiny_spec
 
 import lmkiln
+from lmkiln.core.tokenizer import Tokenizer
 from lmkiln.formats import gguf_writer
 from lmkiln.formats.gguf_writer import write_gguf
 from lmkiln.formats.pre_tokenizers import PRE_TOKENIZERS
-from lmkiln.tokenizer import Tokenizer
 
 llama_cpp = optional("llama_cpp")
 
@@ -94,7 +94,10 @@ def test_llama_cpp_gives_our_token_ids(exported, tokenizer, tmp_path):
     peer, again = open_in_llama_cpp(tmp_path / "model.gguf"), lmkiln.load(tmp_path / "model.gguf").tokenizer
     for text in [*TEXTS, english(3000), "a <|endoftext|> b"]:
         assert peer.tokenize(text.encode()) == tokenizer.encode(text) == again.encode(text)
-    assert (again.markers.ends, again.named_markers()) == (tokenizer.markers.ends, tokenizer.named_markers())
+    assert (again.special_tokens.ends, again.named_tokens()) == (
+        tokenizer.special_tokens.ends,
+        tokenizer.named_tokens(),
+    )
 
 
 @pytest.mark.hub
@@ -227,7 +230,7 @@ def test_end_tokens_are_llama_cpps_also_where_no_key_lists_them(exported, tmp_pa
     path = rewritten(tmp_path / "model.gguf", tmp_path / "other.gguf", {"lmkiln.end_token_ids": None})
     peer = open_in_llama_cpp(path)
     theirs = {token for token in range(520) if llama_cpp.llama_vocab_is_eog(peer._model.vocab, token)}
-    assert set(lmkiln.load(path).tokenizer.markers.ends) == theirs == {0, 2}
+    assert set(lmkiln.load(path).tokenizer.special_tokens.ends) == theirs == {0, 2}
 
 
 def test_every_pre_tokenizer_that_we_know_by_name_gives_llama_cpps_ids(tmp_path):

@@ -6,7 +6,7 @@ import tokenizers
 import torch
 
 import lmkiln
-from lmkiln.executor import Chunk
+from lmkiln.core.executor import Chunk
 from lmkiln.nn import Cache, Trace, Transformer
 
 CASES = {

@@ -7,7 +7,7 @@ from tokenizers import decoders, normalizers
 from transformers import AutoTokenizer
 
 import lmkiln
-from lmkiln.chat import ChatFormat
+from lmkiln.core.chat import ChatFormat
 
 CHAT = [{"role": "user", "content": "Is café <b> open?"}, {"role": "assistant", "content": "The fox", "name": "Bo"}]
 ZEPHYR = (
@@ -59,13 +59,13 @@ def test_a_sentencepiece_tokenizer_gives_the_ids_of_transformers(settings, sente
     edit_json(sentencepiece / "tokenizer_config.json", **settings)
     ours, theirs = lmkiln.load(sentencepiece), AutoTokenizer.from_pretrained(sentencepiece)
     for text in ["the class", " the class\n é", "a</s>the class</s> the"]:
-        assert ours.tokenizer.encode(text, framed=True, markers=True) == theirs(text).input_ids
+        assert ours.tokenizer.encode(text, framed=True, special=True) == theirs(text).input_ids
     assert prompt_ids(ours, CHAT) == theirs.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
 
 
 def test_sentencepiece_adds_no_space_to_a_learnt_answer_or_around_a_quoted_marker(sentencepiece):
     ours, theirs = lmkiln.load(sentencepiece), AutoTokenizer.from_pretrained(sentencepiece)
-    (((tokens, _),),) = ChatFormat(ours.tokenizer).lessons([CHAT * 2])
+    (((tokens, _),),) = ChatFormat(ours.tokenizer).examples([CHAT * 2])
     assert tokens == theirs.apply_chat_template(CHAT * 2)["input_ids"][:-1]
     quoting = [{"role": "user", "content": "a </s> b"}, *CHAT]
     read = prompt_ids(ours, quoting)
@@ -78,7 +78,7 @@ def test_tokens_that_only_the_settings_list_are_known(folder):
     edit_json(folder / "tokenizer_config.json", added_tokens_decoder=added, extra_special_tokens=["<x>"])
     text = "a<tool>b<|end|><x>"
     assert (
-        lmkiln.load(folder).tokenizer.encode(text, markers=True)
+        lmkiln.load(folder).tokenizer.encode(text, special=True)
         == AutoTokenizer.from_pretrained(folder)(text).input_ids
     )
 
@@ -124,5 +124,5 @@ def test_every_end_token_and_the_named_one_survive_an_export(format, folder, tmp
     edit_json(folder / "tokenizer_config.json", eos_token="<|im_end|>", chat_template="{{ eos_token }}")
     lmkiln.export(folder, out := tmp_path / f"out.{format}", format=format)
     again = lmkiln.load(out)
-    assert (again.tokenizer.markers.ends, prompt_ids(again, "Hello")) == ((0, 1, 2, 7), [2])
+    assert (again.tokenizer.special_tokens.ends, prompt_ids(again, "Hello")) == ((0, 1, 2, 7), [2])
     assert format == "gguf" or AutoTokenizer.from_pretrained(out).eos_token == "<|im_end|>"

@@ -21,7 +21,7 @@ from mutations import mutated
 from saved_files import as_parquet, delimited, workbook, written
 
 import lmkiln
-from lmkiln.hardware import peak_memory
+from lmkiln.system.hardware import peak_memory
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 ROWS = [["id", "question", "answer"], [1, "Mã số là gì?", 7], [2, 'Two "lines"?', "one,\ntwo"], [3, "Why?", 0.5]]
@@ -31,7 +31,7 @@ SECONDS, BYTES = 60, 1 << 30  # for one case
 def use(model):
     if model.spec.causal:
         model.generate(["", "a é"], max_tokens=3)
-    if model.tokenizer.markers.chat_template:
+    if model.tokenizer.special_tokens.chat_template:
         model.chat("a", max_tokens=1)
     model.embed(["a é", ""])
 
@@ -79,7 +79,7 @@ def state_dict(folder):
     from helpers import random_weights, tiny_spec
     from safetensors.numpy import save_file
 
-    from lmkiln.formats.names import NANOGPT
+    from lmkiln.formats.preset_layouts import NANOGPT
 
     spec = tiny_spec("gpt2", layers=1, width=16, vocab_size=400)
     tensors = dict(NANOGPT.to_theirs(spec, random_weights(spec)))

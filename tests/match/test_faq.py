@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from saved_files import delimited, written
 
 import lmkiln
-from lmkiln import checkpoint
+from lmkiln.core import checkpoint
 from lmkiln.match.accents import Accents
 from lmkiln.match.lexical import LexicalIndex
 

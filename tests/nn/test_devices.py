@@ -10,16 +10,17 @@ from helpers import RESIDUALS, english, random_model, random_tokens, tiny_checkp
 from saved_files import written
 
 import lmkiln
-from lmkiln import runtime
-from lmkiln.data.batches import Batch
+from lmkiln.core.presets import PRESETS
+from lmkiln.engine import runtime
 from lmkiln.nn import devices
-from lmkiln.presets import PRESETS
-from lmkiln.training import ranks
-from lmkiln.training.learner import Learner
-from lmkiln.training.memory import Machine, fit_batch
-from lmkiln.training.objective import Objective
-from lmkiln.training.ranks import Ranks
+from lmkiln.training import distributed
+from lmkiln.training.data.batches import Batch
+from lmkiln.training.distributed import World
+from lmkiln.training.machine import Machine
+from lmkiln.training.memory import fit_batch
+from lmkiln.training.objective import NextToken
 from lmkiln.training.settings import TrainSettings
+from lmkiln.training.step import StepRunner
 
 GREEDY = {"temperature": 0, "repetition_penalty": 1, "ignore_eos": True}
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -41,15 +42,15 @@ def graphs(monkeypatch):
 
 
 def batch():
-    return Batch(*np.random.default_rng(0).integers(300, size=(2, 4, 32)))
+    return Batch.predicting(*np.random.default_rng(0).integers(300, size=(2, 4, 32)))
 
 
 def first_losses(spec, device="cpu", **settings):
-    objective, losses = Objective(random_model(spec).train()), []
-    with Learner(objective, TrainSettings(**settings), torch.device(device), 2, Ranks()) as learner:
+    objective, losses = NextToken(random_model(spec).train()), []
+    with StepRunner(objective, TrainSettings(**settings), torch.device(device), 2, World()) as runner:
         for step in range(3):
-            losses.append(learner.find_gradients(batch(), step))
-            learner.update(step + 1, 0.1)
+            losses.append(runner.find_gradients(batch(), step))
+            runner.update(step + 1, 0.1)
     return torch.stack(losses)
 
 
@@ -108,10 +109,10 @@ def test_the_torch_executor_keeps_to_its_threads_and_leaves_torch_as_it_was(monk
 
 @pytest.mark.parametrize("device", ["mps", "cpu"])
 def test_no_copy_from_unpinned_memory_is_left_running(device, monkeypatch):
-    learner = Learner(Objective(random_model(tiny_spec())), TrainSettings(), torch.device("cpu"), 1, Ranks())
-    learner.device, waits = torch.device(device), []
+    runner = StepRunner(NextToken(random_model(tiny_spec())), TrainSettings(), torch.device("cpu"), 1, World())
+    runner.device, waits = torch.device(device), []
     monkeypatch.setattr(torch.Tensor, "to", lambda tensor, _, non_blocking=False: waits.append(not non_blocking))
-    learner._upload(np.zeros(3))
+    runner._upload(np.zeros(3))
     assert waits == [True]
 
 
@@ -174,7 +175,7 @@ def test_processes_take_only_devices_that_are_there_and_can_be_shared_out(preten
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     with pytest.raises(lmkiln.UserError, match="cannot train on mps"):
         lmkiln.train(*data, device="mps")
-    assert ranks.own_device("auto") == torch.device("cpu")
+    assert distributed.own_device("auto") == torch.device("cpu")
 
 
 @pytest.fixture
@@ -211,10 +212,10 @@ def test_device_and_precision_follow_the_model_and_the_card(pretend_gpu, caplog)
 
 
 def interrupted_run(folder, monkeypatch, device):
-    text, find = written(folder / "a.txt", english(30_000)), Learner.find_gradients
+    text, find = written(folder / "a.txt", english(30_000)), StepRunner.find_gradients
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(
-            Learner,
+            StepRunner,
             "find_gradients",
             lambda *given: (given[2] == 9 and signal.raise_signal(signal.SIGINT), find(*given))[1],
         )

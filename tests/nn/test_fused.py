@@ -72,10 +72,10 @@ def test_dropout_keeps_the_right_share_and_the_same_mask_going_backward():
 
 def test_attention_dropout_has_the_gradient_of_its_own_forward_pass():
     spec = tiny_spec(width=32, heads=1, qk_norm=False)
-    context = Context(True, torch.arange(40)[None], None, None, None, None)
+    context = Context(True, torch.arange(40)[None], [], None, None, None)
 
     def attend(qkv, dropout=0.3):
-        return FusedOps(torch.float32).attend(qkv, None, spec, dropout, 0, context)
+        return FusedOps(torch.float32).attend(qkv, None, None, spec.blocks[0].mixer, dropout, 0, context)
 
     torch.manual_seed(0)
     qkv, direction, weights = (torch.randn(2, 40, 96).requires_grad_(), torch.randn(2, 40, 96), torch.randn(2, 40, 32))

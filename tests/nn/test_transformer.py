@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lmkiln import UserError, make_spec
+from lmkiln.core.presets import PRESETS
 from lmkiln.nn import Cache, Trace, Transformer, loss
 from lmkiln.nn.layers import Sublayer
-from lmkiln.presets import PRESETS
 
 
 @given(specs())

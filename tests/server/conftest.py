@@ -6,7 +6,7 @@ from saved_files import delimited, written
 from servers import serving
 
 import lmkiln
-from lmkiln import checkpoint
+from lmkiln.core import checkpoint
 
 ANSWERS = {"Hello?": "ệ你🌍 <b>bold</b><img src=x onerror=alert(1)>", "Tiếng Việt?": "Có."}
 

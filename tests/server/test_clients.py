@@ -16,7 +16,7 @@ from langchain_openai import ChatOpenAI, OpenAIEmbeddings
 from servers import answer, sent, serving
 
 import lmkiln
-from lmkiln import checkpoint
+from lmkiln.core import checkpoint
 
 HELLO = [{"role": "user", "content": "Hello?"}]
 

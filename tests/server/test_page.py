@@ -3,7 +3,7 @@ from helpers import tiny_checkpoint, tiny_spec
 from playwright.sync_api import expect
 from servers import serving
 
-from lmkiln import checkpoint
+from lmkiln.core import checkpoint
 
 
 @pytest.fixture(scope="module")

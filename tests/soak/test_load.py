@@ -8,20 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from helpers import tiny_checkpoint, tiny_spec, tiny_tokenizer
+from helpers import chat_tokenizer, tiny_checkpoint, tiny_spec
 from servers import serving
 
 import lmkiln
-from lmkiln import checkpoint
-from lmkiln.chat import chat_markers
-from lmkiln.tokenizer import Tokenizer
+from lmkiln.core import checkpoint
 
 pytestmark = pytest.mark.soak
 KINDS = ["complete"] * 4 + ["chat"] * 4 + ["stream"] * 3 + ["embed", "malformed", "oversized", "abandoned"]
 
 
 def test_no_failure_no_hang_flat_memory_and_the_replies_that_each_gets_alone(tmp_path):
-    tokenizer = Tokenizer.from_json(tiny_tokenizer().to_json(), chat_markers(tiny_tokenizer(), True))
+    tokenizer = chat_tokenizer()
     checkpoint.write_folder(tmp_path / "model", tiny_checkpoint(tiny_spec(context=256), tokenizer))
     alone = lmkiln.load(tmp_path / "model", threads=1, prefix_cache=False)
 

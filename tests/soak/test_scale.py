@@ -26,9 +26,8 @@ def test_a_gigabyte_is_prepared_whole_and_trained_on_in_2_gb_and_in_linear_time(
             while file.tell() < megabytes * 10**6:
                 file.write(b" ".join(choose.choice(words, 500_000)))
         # A plan for very many steps prepares all of the text; a few of them are enough to show that it trains.
-        script = (
-            f"import lmkiln.training.loop as loop; loop.Loop._progress = lambda self: self.state.step / 200; {MEASURED}"
-        )
+        script = "from lmkiln.training.trainer import Trainer\n"
+        script += f"Trainer._progress = lambda self: self.state.step / 200\n{MEASURED}"
         flags = [
             "--out",
             tmp_path / str(megabytes),

@@ -14,16 +14,18 @@ from helpers import RESIDUALS, TEXT, english, random_model, tiny_spec
 from safetensors.numpy import load_file
 
 import lmkiln
-from lmkiln import UserError, checkpoint
-from lmkiln.data.batches import Batch
-from lmkiln.data.examples import Example, pack
-from lmkiln.presets import PRESETS
-from lmkiln.training import learner as learners
-from lmkiln.training.learner import Learner
-from lmkiln.training.objective import Likeness, Objective
+from lmkiln import UserError
+from lmkiln.core import checkpoint
+from lmkiln.core.presets import PRESETS
+from lmkiln.nn.fused.ops import FusedOps
+from lmkiln.training.data.batches import Batch
+from lmkiln.training.data.packing import Example, pack
+from lmkiln.training.distributed import World
+from lmkiln.training.objective import NextToken
 from lmkiln.training.optimizer import make_groups, orthogonalise
-from lmkiln.training.ranks import Ranks
 from lmkiln.training.settings import TrainSettings
+from lmkiln.training.step import StepRunner
+from lmkiln.training.tasks.embed import ContrastiveLoss
 
 SHAPE = {"layers": 2, "width": 64, "heads": 2, "context": 32, "vocab_size": 320}
 
@@ -53,9 +55,9 @@ def metrics(folder, key):
 
 
 def before_step(monkeypatch, number, act):
-    find = Learner.find_gradients
+    find = StepRunner.find_gradients
     monkeypatch.setattr(
-        Learner,
+        StepRunner,
         "find_gradients",
         lambda self, batch, step: (step + 1 == number and act(self), find(self, batch, step))[1],
     )
@@ -155,7 +157,7 @@ def test_nothing_is_overwritten_or_resumed_with_other_data_or_settings(text, tmp
 
 @pytest.mark.parametrize("steps", [20, 400])
 def test_divergence_keeps_the_last_good_weights_and_says_what_to_change(steps, text, tmp_path, monkeypatch):
-    before_step(monkeypatch, 5, lambda learner: learner.objective.model.norm.weight.data.fill_(math.nan))
+    before_step(monkeypatch, 5, lambda runner: runner.objective.model.norm.weight.data.fill_(math.nan))
     with pytest.raises(UserError, match=r"diverged at step 5.*are kept.*--train\.lr"):
         run(text, tmp_path / "model", steps=steps)
     assert np.isfinite(lmkiln.load(tmp_path / "model").logits([1, 2])).all()
@@ -189,11 +191,11 @@ def test_a_run_that_stops_improving_ends_early_and_keeps_its_best_weights(tmp_pa
 
 def gradients(batch, dropout=0.0, **settings):
     model = random_model(tiny_spec(dropout=dropout)).train()
-    with Learner(Objective(model), TrainSettings(**settings), torch.device("cpu"), 2, Ranks()) as learner:
-        loss = learner.find_gradients(batch, 0)
-        for group in sum(learner._groups, []):  # noqa: RUF017
+    with StepRunner(NextToken(model), TrainSettings(**settings), torch.device("cpu"), 2, World()) as runner:
+        loss = runner.find_gradients(batch, 0)
+        for group in sum(runner._groups, []):  # noqa: RUF017
             group.gather()
-    return loss, {name: weight.grad / learner._loss_scale for name, weight in model.named_parameters()}
+    return loss, {name: weight.grad / runner._loss_scale for name, weight in model.named_parameters()}
 
 
 @pytest.mark.parametrize("settings", [{"micro_batch_size": 1}, {"workers": 2}, {"recompute": True}])
@@ -202,7 +204,8 @@ def test_answers_of_1_and_30_tokens_give_one_gradient_however_the_batch_is_share
     tokens, targets = np.random.default_rng(0).integers(300, size=(2, 2, 32))
     targets[0, :31], targets[1, :2] = -1, -1
     torch.testing.assert_close(
-        gradients(Batch(tokens, targets), dropout, **settings), gradients(Batch(tokens, targets), dropout)
+        gradients(Batch.predicting(tokens, targets), dropout, **settings),
+        gradients(Batch.predicting(tokens, targets), dropout),
     )
 
 
@@ -210,15 +213,15 @@ def test_answers_of_1_and_30_tokens_give_one_gradient_however_the_batch_is_share
 @pytest.mark.parametrize(("dropout", "width"), [(0.0, 64), (0.2, 64), (0.0, 24)])
 def test_pairs_are_told_from_the_whole_batch_however_it_is_shared_out(settings, dropout, width):
     random = np.random.default_rng(0)
-    batch = pack([Example(random.integers(300, size=14), np.r_[0, [-1] * 13], 6) for _ in range(8)], 32)
+    batch = pack([Example(random.integers(300, size=14), np.arange(14) == 0, {}, 6) for _ in range(8)], 32)
     spec, found = tiny_spec(causal=False, tied=True, dropout=dropout, width=width), []
     for each in ({}, settings):
-        objective = Likeness(random_model(spec).train(), 0.0, "mean", None, False)
-        with Learner(objective, TrainSettings(**each), torch.device("cpu"), 2, Ranks()) as learner:
-            loss = learner.find_gradients(batch, 0)
-            for group in sum(learner._groups, []):  # noqa: RUF017
+        objective = ContrastiveLoss(random_model(spec).train(), "mean")
+        with StepRunner(objective, TrainSettings(**each), torch.device("cpu"), 2, World()) as runner:
+            loss = runner.find_gradients(batch, 0)
+            for group in sum(runner._groups, []):  # noqa: RUF017
                 group.gather()
-            found.append((loss, learner.total_loss(batch), [weight.grad for weight in objective.parameters()]))
+            found.append((loss, runner.total_loss(batch), [weight.grad for weight in objective.parameters()]))
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
     model, texts = random_model(spec), torch.from_numpy(batch.tokens[:, :28]).reshape(8, 14)
     firsts, seconds = (F.normalize(model.hidden(side).mean(1)) for side in texts.split([6, 8], dim=1))
@@ -233,12 +236,12 @@ def test_pairs_are_told_from_the_whole_batch_however_it_is_shared_out(settings, 
 
 
 def test_scaled_float16_gives_the_float32_gradient():
-    batch = Batch(*np.random.default_rng(0).integers(300, size=(2, 2, 32)))
+    batch = Batch.predicting(*np.random.default_rng(0).integers(300, size=(2, 2, 32)))
     torch.testing.assert_close(gradients(batch, precision="f16"), gradients(batch), atol=2e-3, rtol=0.02)
 
 
 def test_adamw_is_torchs_and_muon_evens_out_singular_values():
-    ours, theirs = (Objective(random_model(tiny_spec(tied=True))) for _ in range(2))
+    ours, theirs = (NextToken(random_model(tiny_spec(tied=True))) for _ in range(2))
     (groups,) = make_groups([ours], TrainSettings(optimizer="adamw", lr=0.01, adam_lr=0.01))
     optimizer = torch.optim.AdamW(theirs.parameters(), 0.01, (0.9, 0.99), 1e-10, weight_decay=0)
     for step in (1, 2, 3):
@@ -271,8 +274,8 @@ def test_running_out_of_memory_gives_advice_and_keeps_the_checkpoint(text, tmp_p
 
 
 def test_a_timed_run_starts_on_plain_torch_while_the_kernels_compile(text, tmp_path, monkeypatch):
-    monkeypatch.setattr(type(learners.FusedOps(torch.float32).library), "ready", False)
-    monkeypatch.setattr(learners.FusedOps, "_run", lambda *_: pytest.fail("waited for the kernels"))
+    monkeypatch.setattr(type(FusedOps(torch.float32).library), "ready", False)
+    monkeypatch.setattr(FusedOps, "_run", lambda *_: pytest.fail("waited for the kernels"))
     run(text, tmp_path / "model", steps=None, time="10m", train={"steps": 30})
     assert metrics(tmp_path / "model", "val_loss")[-1] < 4.5
 

@@ -13,9 +13,9 @@ from huggingface_hub import ModelCard
 from saved_files import delimited, written
 
 import lmkiln
-from lmkiln import checkpoint
+from lmkiln.core import checkpoint
 from lmkiln.nn.lora import add_adapters, merged_weights
-from lmkiln.training.learner import Learner
+from lmkiln.training.step import StepRunner
 
 SHAPE = {"layers": 2, "width": 64, "heads": 2}
 PAIRS = {"Bệnh viện ở đâu?": "Ở phố Huế.", "What is the code?": "007", "Tem café?": "Sim, há.", "Say yes.": "yes"}
@@ -82,11 +82,11 @@ def test_a_large_sheet_holds_rows_out_and_resumes_to_the_same_weights(base, tmp_
         written(tmp_path / "a.jsonl", "\n".join(map(json.dumps, rows))),
         {"base": base, "lora": 4, "steps": 30},
     )
-    whole, find = lmkiln.train(data, tmp_path / "whole", **options), Learner.find_gradients
+    whole, find = lmkiln.train(data, tmp_path / "whole", **options), StepRunner.find_gradients
     assert result(whole)["val_loss"] < result(whole)["first_val_loss"]
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(
-            Learner,
+            StepRunner,
             "find_gradients",
             lambda self, batch, step: (step == 16 and signal.raise_signal(signal.SIGINT), find(self, batch, step))[1],
         )
@@ -163,12 +163,12 @@ def test_only_as_many_rows_are_prepared_as_the_budget_can_read(tmp_path, caplog)
 
 
 def test_in_packed_conversations_only_the_assistants_tokens_are_targets(tmp_path, monkeypatch):
-    batches, find = [], Learner.find_gradients
-    monkeypatch.setattr(Learner, "find_gradients", lambda *given: (batches.append(given[1]), find(*given))[1])
+    batches, find = [], StepRunner.find_gradients
+    monkeypatch.setattr(StepRunner, "find_gradients", lambda *given: (batches.append(given[1]), find(*given))[1])
     sheet = written(tmp_path / "a.csv", "question,answer\nyes,yes\nyes yes,yes\n")
     model = lmkiln.train(sheet, tmp_path / "model", steps=1, model=SHAPE)
-    for targets in batches[0].targets:
-        assert model.tokenizer.decode(targets[targets >= 0].tolist(), markers=True) == "yes<|im_end|>" * 2
+    for targets, counted in zip(batches[0].fields["targets"], batches[0].counted, strict=True):
+        assert model.tokenizer.decode(targets[counted].tolist(), special=True) == "yes<|im_end|>" * 2
 
 
 def conversations(path, rows, system=None):
@@ -194,9 +194,11 @@ def test_a_run_resumes_only_on_the_base_that_it_began_with(base, sheet, tmp_path
     first, other, moved = (shutil.copytree(base, tmp_path / name) for name in ("a/model", "b/model", "renamed"))
     weights = dict(lmkiln.load(base).checkpoint.weights)
     checkpoint.write_tensors(other / "model.safetensors", weights | {"norm.weight": weights["norm.weight"] + 1})
-    options, find = {"lora": 4, "steps": 6}, Learner.find_gradients
+    options, find = {"lora": 4, "steps": 6}, StepRunner.find_gradients
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Learner, "find_gradients", lambda *given: (signal.raise_signal(signal.SIGINT), find(*given))[1])
+        patch.setattr(
+            StepRunner, "find_gradients", lambda *given: (signal.raise_signal(signal.SIGINT), find(*given))[1]
+        )
         lmkiln.train(sheet, tmp_path / "tuned", base=first, **options)
     with pytest.raises(lmkiln.UserError, match="began with another --from"):
         lmkiln.train(sheet, tmp_path / "tuned", base=other, resume=True, **options)
@@ -244,16 +246,18 @@ def test_answers_with_one_right_form_are_decoded_greedily(answer, temperature, b
 
 
 @pytest.mark.parametrize("tuned", [False, True])
-def test_no_row_that_fits_the_context_is_cut_and_the_passes_are_counted_truly(tuned, base, tmp_path, monkeypatch):
+def test_no_row_that_fits_the_context_is_cut_and_the_epochs_are_counted_truly(tuned, base, tmp_path, monkeypatch):
     rows = [(f"Say {row}", str(row)) for row in range(1500)] + [("Say a lot", "1234567890" * 30)]
-    batches, find = [], Learner.find_gradients
-    monkeypatch.setattr(Learner, "find_gradients", lambda *given: (batches.append(given[1]), find(*given))[1])
+    batches, find = [], StepRunner.find_gradients
+    monkeypatch.setattr(StepRunner, "find_gradients", lambda *given: (batches.append(given[1]), find(*given))[1])
     start = {"base": base, "model": {"context": 512}} if tuned else {"model": SHAPE}
     data, held_out = conversations(tmp_path / "a.jsonl", rows), conversations(tmp_path / "b.jsonl", rows[:3])
     model = lmkiln.train(data, tmp_path / "model", val=held_out, steps=60, **start)
-    learnt = "".join(model.tokenizer.decode(each.targets[each.targets >= 0].tolist(), markers=True) for each in batches)
+    learnt = "".join(
+        model.tokenizer.decode(each.fields["targets"][each.counted].tolist(), special=True) for each in batches
+    )
     assert "1234567890" * 30 + "<|im_end|>" in learnt
-    assert result(model)["passes"] == pytest.approx(learnt.count("<|im_end|>") / len(rows), rel=0.03)
+    assert result(model)["epochs"] == pytest.approx(learnt.count("<|im_end|>") / len(rows), rel=0.03)
     assert np.median([each.tokens.shape[1] for each in batches]) == 128
 
 

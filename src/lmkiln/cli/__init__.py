@@ -24,7 +24,7 @@ def main(arguments: list[str] | None = None) -> None:
     from cyclopts import CycloptsError, UnusedCliTokensError
 
     from lmkiln.cli.app import app
-    from lmkiln.progress import notices
+    from lmkiln.system.progress import notices
 
     # A pipe carries UTF-8 whatever the locale; a terminal shows what it can.
     for stream in (sys.stdin, sys.stdout, sys.stderr):

@@ -27,7 +27,7 @@ from lmkiln.cli.common import (
 )
 
 if TYPE_CHECKING:
-    from lmkiln.chat import Message
+    from lmkiln.core.chat import Message
 
 
 def chat(
@@ -200,7 +200,7 @@ def embed(
     """
     import numpy as np
 
-    from lmkiln import storage
+    from lmkiln.system import storage
 
     out = storage.unused_path(out)
     texts = lmkiln.read_texts(data, column=column, encoding=encoding)

@@ -111,7 +111,7 @@ def json_object(text: str | None, flag: str) -> dict[str, Any]:
 
 def report_unread(reply: "lmkiln.Generation") -> None:
     """Say what the model did not have before it. A prompt that was cut has been reported already."""
-    from lmkiln.progress import counted
+    from lmkiln.system.progress import counted
 
     if reply.messages_dropped:
         print(f"(The model did not read {counted(reply.messages_dropped, 'earlier message')}.)", file=sys.stderr)

@@ -122,9 +122,9 @@ def inspect(
     head
         In a picture, show only this head.
     """
+    from lmkiln.engine.runtime import Runtime
     from lmkiln.formats import open_checkpoint
     from lmkiln.inspection.views import destination
-    from lmkiln.runtime import Runtime
 
     destination(out)
     opened = open_checkpoint(model)  # not `load`: the engine is not needed

@@ -80,9 +80,9 @@ def generate(
     seed
         Makes the result repeatable.
     ignore_eos
-        Go on past the model's end marker.
+        Go on past the model's end token.
     markers
-        Read markers that are spelt in the prompt as markers, not as text.
+        Read special tokens that the prompt spells, such as `<|im_end|>`, as those tokens and not as text.
     """
     prompt = text_or_stdin(prompt)
     biases = json_object(logit_bias, "--logit-bias")

@@ -49,7 +49,7 @@ def speak(
     codec
         An EnCodec folder or hub id, for Suno's files, which have none.
     """
-    from lmkiln.storage import unused_path
+    from lmkiln.system.storage import unused_path
 
     unused_path(out)
     speaker = lmkiln.load_speaker(model, codec=codec, precision=precision or "f32", **hardware.given())

@@ -3,7 +3,7 @@
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
@@ -21,6 +21,9 @@ from lmkiln.cli.common import (
     print_json,
     printable,
 )
+
+if TYPE_CHECKING:
+    from lmkiln.training.config import RunConfig
 
 _CLOSING_SECONDS = 0.55  # for the sample, and for Python to start and exit
 
@@ -40,7 +43,7 @@ def train(
     train: TrainSettings = None,
     base: Annotated[Name | None, Parameter(name="--from")] = None,
     lora: int | None = None,
-    task: Literal["lm", "embed"] | None = None,
+    task: str | None = None,
     plugin: Plugin = None,
     tokenizer: Name | None = None,
     column: Column = None,
@@ -92,14 +95,29 @@ def train(
     given = {
         name: value for name, value in locals().items() if name not in ("config", "columns", "hardware", "as_json")
     }
-    from lmkiln.training.options import Options
+    from lmkiln.training.config import RunConfig
 
-    options = Options.gather(config, **given, **asdict(columns), **hardware.given())
+    options = RunConfig.gather(config, **given, **asdict(columns), **hardware.given())
     from lmkiln.training import run
 
     outcome = run.train(options, STARTED, _CLOSING_SECONDS, with_sample=not as_json)
     if outcome and as_json:
         print_json({"out": str(out)} | outcome.result)
-    elif outcome and outcome.sample:
+    elif outcome and outcome.sample_prompt is not None:
+        sample = _sample(options, outcome.sample_prompt)
         print("Sample:", file=sys.stderr, flush=True)
-        print(printable(outcome.sample))
+        print(printable(sample))
+
+
+def _sample(config: "RunConfig", question: str) -> str:
+    """An answer, or with no question some text. It runs through torch, which is loaded and needs no compiling."""
+    from lmkiln.core.checkpoint import read_folder
+    from lmkiln.engine.runtime import Runtime
+    from lmkiln.model import Model
+
+    saved = read_folder(config.out)
+    model = Model(saved, Runtime.choose(saved.spec, "f32", "cpu", config.threads, "torch", config.plugin))
+    count = 80 if model.num_parameters() < 2e7 else 32  # a larger model's would eat into the budget
+    if question:
+        return f"> {question}\n{model.chat(question, max_tokens=count, seed=0).text.strip()}"
+    return model.generate("\n", max_tokens=count, ignore_eos=True, seed=0).text.strip()

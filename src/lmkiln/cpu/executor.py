@@ -8,34 +8,38 @@ from typing import IO
 
 import numpy as np
 
-from lmkiln import storage
+from lmkiln.core.executor import MAX_LOGIT_ROWS, Chunk, check_chunk
+from lmkiln.core.spec import Spec
+from lmkiln.core.weights import Weights
 from lmkiln.cpu.instructions import BLOCK, END, POSITION, ROW_FIELDS, SHORT_TEXT, TOKEN
 from lmkiln.cpu.packing import REALS, Packing
 from lmkiln.cpu.program import Program
 from lmkiln.cpu.team import get_team
-from lmkiln.executor import MAX_LOGIT_ROWS, Chunk, check_chunk
 from lmkiln.jit.abi import LANES, aligned_zeros, round_up
 from lmkiln.jit.library import library
 from lmkiln.jit.target import current_target
-from lmkiln.spec import Spec
-from lmkiln.weights import Weights
+from lmkiln.system import storage
 
 log = logging.getLogger(__name__)
 
-_STEP_ROWS = 512
+_STEP_ROWS = 512  # enough for a prompt's products to be bound by arithmetic; the work buffers grow with it
 _FINE_ROWS = 64  # for each thread: from here on, a step is worth sharing out in smaller parts
 _CACHED_PARAMETERS = 25_000_000  # a smaller model stays in the CPU's cache, and is bound by arithmetic
+# See `Executor.extra_token_cost`; bench/lookup.py shows the effect. Arm's is a guess: it has not been timed.
 _EXTRA_TOKEN_COSTS = {"avx512": 0.15, "avxvnni": 0.2, "avx2": 0.35, "neon": 0.35, "generic": float("inf")}
-_SLOW_TO_PACK = 50_000_000
+_SLOW_TO_PACK = 50_000_000  # parameters; from about here, the wait is long enough to need a message
 
 
-class CpuCache:
+class CpuKVCache:
     def __init__(self, capacity: int, block_bytes: int) -> None:
         self.length, self.capacity, self.block_bytes = 0, capacity, block_bytes
         self.blocks = aligned_zeros((-(-capacity // BLOCK), block_bytes), np.uint8)
         self.address = self.blocks.ctypes.data
 
-    def copy_from(self, other: "CpuCache", length: int) -> None:
+    def trim(self, length: int) -> None:
+        self.length = min(self.length, length)
+
+    def copy_from(self, other: "CpuKVCache", length: int) -> None:
         count = -(-length // BLOCK)
         self.blocks[:count] = other.blocks[:count]
         self.length = length
@@ -54,7 +58,7 @@ class CpuExecutor:
                 self._pack(file, weights)
                 self._attach(file)
             return
-        code = storage.source_code("cpu", "formats", "spec.py")
+        code = storage.source_code("cpu", "core", "formats", "jit")
         name = storage.digest(weights.identity, spec, precision, current_target().weight_offset, code)
         path = storage.cache_path("weights", f"{name}.{precision}")
         if not storage.is_cached(path):
@@ -88,12 +92,12 @@ class CpuExecutor:
         self._weights = self._packing.map(file)
         self._program = program = Program(self._packing, self._weights, self.max_rows, self._threads)
         self._variants = {key: (code.ctypes.data, len(code)) for key, code in program.variants.items()}
-        self._block_bytes = self.spec.layers * program.layer_stride * np.dtype(self._packing.real).itemsize
+        self._block_bytes = program.cache_block_size * np.dtype(self._packing.real).itemsize
         self.cache_bytes_per_token = self._block_bytes // BLOCK
         self._shared_cache = self.new_cache(0)
 
-    def new_cache(self, capacity: int) -> CpuCache:
-        return CpuCache(capacity, self._block_bytes)
+    def new_cache(self, capacity: int) -> CpuKVCache:
+        return CpuKVCache(capacity, self._block_bytes)
 
     def release_memory(self) -> None:
         """Each cache has its own memory, which goes with it."""
@@ -120,7 +124,7 @@ class CpuExecutor:
                 first = round_up(shared_slot, LANES)
                 first = first if first % BLOCK + count <= BLOCK else round_up(first, BLOCK)
                 start, address, shared_slot = 0, self._shared_address(chunks, first), first + count
-            elif isinstance(cache, CpuCache) and cache.block_bytes == self._block_bytes:
+            elif isinstance(cache, CpuKVCache) and cache.block_bytes == self._block_bytes:
                 start, address, first = cache.length, cache.address, 0
             else:
                 raise TypeError("The cache was made by another model.")

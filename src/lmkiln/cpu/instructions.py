@@ -6,6 +6,8 @@ to a count that is set at each step: either all tokens, or only the first ones, 
 
 from typing import NamedTuple
 
+import numpy as np
+
 from lmkiln.jit.abi import F32, I64, Bytes, Real
 
 # Weights are stored in panels of PANEL output columns. Quantised ones go by groups of GROUP inputs:
@@ -37,6 +39,15 @@ SLOTS = 4  # each thread's share of an instruction can be claimed in this many p
 
 INSTRUCTION_BYTES = 256  # a Header, then its fields
 HEADER_BYTES = 32
+
+Buffer = np.ndarray  # (rows, padded width) float32
+
+
+class Source(NamedTuple):
+    """What an instruction reads."""
+
+    rows: Buffer
+    mix: np.ndarray | None = None  # an encoded Mix, with `rows` as its base
 
 
 def head_block_size(head_size: int) -> int:

@@ -32,12 +32,12 @@ from lmkiln.jit.atomics import atomic_add, atomic_load, atomic_replace, call_add
 from lmkiln.jit.emit import TARGET
 from lmkiln.jit.vector import decoder, kernel, prefetch, view
 
-# In spins of about 25 ns.
-_STEAL_AFTER = 128
-_YIELD_EVERY = 1024
-_PARK_AFTER = 32_768
-_PREFETCH_BYTES = 1 << 16
-_PREFETCH_BURST = 1024
+# In spins of about 25 ns. They trade a decoding step's latency against sharing the cores: see bench/inference.py.
+_STEAL_AFTER = 128  # 3 µs: by then, a thread that has not taken its share is probably not running
+_YIELD_EVERY = 1024  # lets another process on this core go on
+_PARK_AFTER = 32_768  # 0.8 ms, which outlasts Python's work between two steps
+_PREFETCH_BYTES = 1 << 16  # of the next weights, while waiting; well within a core's L2 cache
+_PREFETCH_BURST = 1024  # between two looks at whether the wait is over
 
 _as_header = decoder(instructions.Header)
 

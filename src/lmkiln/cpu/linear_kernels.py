@@ -31,7 +31,7 @@ from lmkiln.jit.vector import (
 
 _WEIGHT_OFFSET = TARGET.weight_offset
 _MIN_SHARE_ROWS = 36  # fewer would leave a thread waiting for memory
-_PREFETCH_BYTES = 8192
+_PREFETCH_BYTES = 8192  # two pages ahead: a CPU's own prefetcher stops at the end of each
 
 
 @inlined

@@ -8,17 +8,18 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from lmkiln.core.blocks import AttentionSpec, MlpSpec, Role, TensorSpec
+from lmkiln.core.spec import Spec
+from lmkiln.core.weights import real_dtype
 from lmkiln.cpu.instructions import FLOAT_BITS, GROUP, PANEL, group_bytes
 from lmkiln.cpu.quantise import quantised_panels
 from lmkiln.errors import UserError
 from lmkiln.jit.abi import LANES, round_up
 from lmkiln.jit.target import current_target
-from lmkiln.spec import Spec
-from lmkiln.weights import real_dtype
 
 # For each precision, the format of whatever is not quantised: tables, the cache, and float weights.
 REALS = {"int8": "f16", "int4": "f16", "bf16": "bf16", "f32": "f32"}
-_HUGE_WRITE = 8 << 20
+_HUGE_WRITE = 8 << 20  # four huge pages
 _BLOCK_VALUES = 1 << 17  # packed at a time, so that the work stays in the cache
 
 
@@ -39,11 +40,38 @@ def _padded(places: int | np.ndarray, multiple: int) -> np.ndarray:
     return np.concatenate([places, np.full(-len(places) % multiple, -1)])
 
 
-def head_places(spec: Spec, heads: int = 1) -> np.ndarray:
+def head_places(head_size: int, rotary: bool, heads: int = 1) -> np.ndarray:
     """Each head, or each half of a rotary one, is padded to whole vectors."""
-    size = spec.head_size // 2 if spec.positions == "rotary" else spec.head_size
+    size = head_size // 2 if rotary else head_size
     places = _padded(size, LANES)
-    return np.where(places < 0, -1, places + np.arange(0, heads * spec.head_size, size)[:, None]).ravel()
+    return np.where(places < 0, -1, places + np.arange(0, heads * head_size, size)[:, None]).ravel()
+
+
+def _places(name: str, tensor: TensorSpec) -> tuple[np.ndarray, np.ndarray | None]:
+    """The sources of a layer's packed rows and columns. A vector has no columns, and a bias its matrix's rows."""
+    rows, columns = np.arange(tensor.shape[0]), np.arange(tensor.shape[-1])
+    match tensor.role, tensor.part:
+        case "norm" | "depth_vector", _:
+            return _padded(rows, GROUP), None
+        case "qk_norm", AttentionSpec() as part:
+            return head_places(part.head_size, bool(part.rotary)), None
+        case "qkv", AttentionSpec() as part:
+            rows = head_places(part.head_size, bool(part.rotary), part.heads + 2 * part.kv_heads)
+        case "attention_out", AttentionSpec() as part:
+            rows, columns = _padded(rows, GROUP), head_places(part.head_size, bool(part.rotary), part.heads)
+        case "mlp_up", MlpSpec() as part:
+            if part.activation == "swiglu":  # a vector of gates, then the vector of their values
+                gates = _padded(part.width, LANES).reshape(-1, LANES)
+                rows = np.hstack([gates, np.where(gates < 0, -1, gates + part.width)]).ravel()
+        case "mlp_down", _:
+            rows = _padded(rows, GROUP)
+        case "depth_query", _:
+            pass
+        case "depth_key", _:  # stored transposed
+            rows, columns = _padded(columns, GROUP), rows
+        case _:
+            raise NotImplementedError(f"The CPU executor has no layout for {name}, whose role is {tensor.role}.")
+    return _padded(rows, PANEL), _padded(columns, GROUP) if len(tensor.shape) == 2 else None
 
 
 class Packing:
@@ -53,43 +81,29 @@ class Packing:
         self.spec, self.precision, self.real = spec, precision, real_dtype(REALS[precision])
         self.entries: dict[str, Entry] = {}
         self.size = 0
-        width, shapes = _padded(spec.width, GROUP), spec.tensors()
-        up = np.arange(spec.mlp_width)
-        if spec.mlp == "swiglu":
-            gates = _padded(up, LANES).reshape(-1, LANES)
-            up = np.hstack([gates, np.where(gates < 0, -1, gates + spec.mlp_width)]).ravel()
-        # The end of a module's name -> the places of its outputs and inputs.
-        matrices = {
-            "qkv": (head_places(spec, spec.heads + 2 * spec.kv_heads), width),
-            "out": (width, head_places(spec, spec.heads)),
-            "up": (up, width),
-            "down": (width, np.arange(spec.mlp_width)),
-            "query": (np.arange(spec.mixer_width), width),
-            "key": (width, np.arange(spec.mixer_width)),  # stored transposed
-        }
-        for name, shape in shapes.items():
-            module = name.split(".")[-2]
-            if module in matrices:
-                rows, columns = _padded(matrices[module][0], PANEL), _padded(matrices[module][1], GROUP)
-                self._add(name, name, rows, *((columns, self._bits(name)) if len(shape) == 2 else ()))
-            elif len(shape) == 1:
-                self._add(name, name, head_places(spec) if module in ("q_norm", "k_norm") else _padded(shape[0], GROUP))
+        self._tensors, width = spec.tensor_specs(), _padded(spec.width, GROUP)
+        self.rotary_names = {rotary: f"rotary.{number}" for number, rotary in enumerate(spec.rotaries)}
+        for name, tensor in self._tensors.items():
+            if tensor.role not in ("embedding", "positions", "head"):  # those come last
+                rows, columns = _places(name, tensor)
+                self._add(name, name, rows, columns, None if columns is None else self._bits(tensor.role))
         outputs = _padded(spec.output_vocab_size, PANEL)
         if not spec.causal:  # an encoder predicts nothing, and its head would be most of the file
             outputs = np.full(PANEL, -1)
-        self._add("head.weight", spec.head_name, outputs, width, self._bits("head.weight"))
+        self._add("head.weight", spec.head_name, outputs, width, self._bits("head"))
         self._add("head.bias", "", outputs)
         self._add("head.shift", "", width)  # the final norm's bias, as the head sees it
         self._add("embed.weight", "embed.weight", np.arange(spec.vocab_size), width)
         if spec.positions == "learned":
             self._add("positions.weight", "positions.weight", np.arange(spec.context), width)
-        else:
-            self._add("rotary", "rotary", np.arange(spec.context), head_places(spec), dtype=np.float32)
+        for rotary, name in self.rotary_names.items():
+            self._add(name, "", np.arange(spec.context), head_places(rotary.head_size, True), dtype=np.float32)
 
-    def _bits(self, name: str) -> int:
-        if not self.precision.startswith("int") or name.startswith("residual."):
+    def _bits(self, role: Role) -> int:
+        """int4 spares the two matrices that lose most by it."""
+        if not self.precision.startswith("int") or role in ("depth_query", "depth_key"):
             return FLOAT_BITS
-        return 4 if self.precision == "int4" and not name.endswith(("head.weight", "qkv.weight")) else 8
+        return 4 if self.precision == "int4" and role not in ("head", "qkv") else 8
 
     def _add(
         self,
@@ -117,9 +131,11 @@ class Packing:
             file.write(bytes(min(_HUGE_WRITE, self.size - start)))
         for name, entry in self.entries.items():
             if entry.source:
-                tensor = self.spec.rotary_table() if name == "rotary" else weights[entry.source]
-                self.write_entry(file, name, tensor.T if name.endswith(".key.weight") else tensor)
-                del tensor
+                tensor = weights[entry.source]
+                self.write_entry(file, name, tensor.T if self._tensors[entry.source].role == "depth_key" else tensor)
+                del tensor  # before the next is read
+        for rotary, name in self.rotary_names.items():
+            self.write_entry(file, name, rotary.table(self.spec.context))
         if self.spec.norm_bias:
             self.write_entry(file, "head.shift", weights["norm.bias"])
 

@@ -4,8 +4,8 @@ from functools import cache
 
 import numpy as np
 
+from lmkiln.core.weights import real_dtype
 from lmkiln.cpu.instructions import GROUP, LEVELS, PANEL
-from lmkiln.weights import real_dtype
 
 # Values that a group's largest weight may be scaled to, of which the best fit is kept.
 _INT4_TRIALS = (-110, -119, -127, -136, -145, 104, 112, 120, 128)

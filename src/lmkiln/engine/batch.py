@@ -5,15 +5,15 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
 
-from lmkiln.engine.prefixes import SHORTEST_PREFIX, Entry, Found, Prefixes, shared_length
+from lmkiln.core.executor import CACHE_BLOCK, Executor
+from lmkiln.engine.prefix_cache import SHORTEST_PREFIX, Entry, Found, PrefixCache, shared_length
 from lmkiln.engine.request import Request
 from lmkiln.errors import UserError
-from lmkiln.executor import CACHE_BLOCK, Executor
 from lmkiln.jit.abi import round_up
 
-MAX_BATCH = 64
+MAX_BATCH = 64  # requests; a step of this many is bound by arithmetic, so more would only slow each reply
 _RESERVED_SEATS = 32  # beyond the batch, for the first request of a group: a large call cannot shut others out
-_RUNNING_CACHE_BYTES = 4 << 30
+_RUNNING_CACHE_BYTES = 4 << 30  # half the memory of a small laptop
 _REPLY_ROOM = 512  # tokens; most replies are shorter, whatever their limit, and a cache that fills up is doubled
 _CHAT_ROOM = 1024  # the least for a chat that has come back, so that its next turns need no copy
 _SMALL_SHARE = 1 / 32  # of the caches' memory. Twice that is kept free for requests that need no more
@@ -34,7 +34,7 @@ class Batch:
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
         self.token_limit = _RUNNING_CACHE_BYTES // executor.cache_bytes_per_token
-        self.prefixes = Prefixes()
+        self.prefixes = PrefixCache()
         self.running: dict[Request, Group] = {}  # the oldest first
 
     def _free_tokens(self) -> int:
@@ -84,7 +84,7 @@ class Batch:
         found = self.prefixes.find(request.window, others)
         if found and found.continued:
             if capacity <= found.cache.capacity <= max(capacity, free):
-                found.cache.length = found.length
+                found.cache.trim(found.length)
                 request.cache = found.cache
                 return
             if (roomy := self._capacity(max(_CHAT_ROOM, 2 * capacity))) <= min(free, self.prefixes.token_limit):

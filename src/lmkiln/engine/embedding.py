@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lmkiln.checkpoint import Pooling
-from lmkiln.engine.reading import read, runs_that_fit
+from lmkiln.core.checkpoint import Pooling
+from lmkiln.core.executor import Chunk
+from lmkiln.core.tokenizer import LONGEST_PROMPT, Tokenizer
 from lmkiln.engine.scheduler import Scheduler
+from lmkiln.engine.scoring import prefill, runs_that_fit
 from lmkiln.errors import UserError
-from lmkiln.executor import Chunk
-from lmkiln.tokenizer import LONGEST_PROMPT, Tokenizer
 
 Windows = list[list[int]]  # of one text: as a rule, one
 
@@ -82,7 +82,7 @@ def _embed_windows(scheduler: Scheduler, windows: Windows, mode: str, unpooled: 
         some = windows[start:end]
         lengths = [max(1, len(window) - unpooled) for window in some]
         if len(some[0]) > scheduler.max_rows:
-            states = np.concatenate(list(read(scheduler, some[0], len(some[0]) - lengths[0], hidden=True)))
+            states = np.concatenate(list(prefill(scheduler, some[0], len(some[0]) - lengths[0], hidden=True)))
             vectors = _pooled(states, lengths, mode)
         else:
             chunks = [Chunk(window, None, length) for window, length in zip(some, lengths, strict=True)]

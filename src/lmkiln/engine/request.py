@@ -7,12 +7,13 @@ from typing import Literal
 
 import numpy as np
 
+from lmkiln.core.executor import KVCache
+from lmkiln.core.tokenizer import TextStream
+from lmkiln.engine.constraints import Constraint
 from lmkiln.engine.logprobs import Logprobs, TokenScore
-from lmkiln.engine.lookup import Lookup
+from lmkiln.engine.proposers import Proposer
 from lmkiln.engine.sampler import Sampler
 from lmkiln.engine.stopping import StopFilter
-from lmkiln.executor import SequenceCache
-from lmkiln.tokenizer import TextStream
 
 FinishReason = Literal["stop", "length"]
 
@@ -20,7 +21,7 @@ FinishReason = Literal["stop", "length"]
 @dataclass(frozen=True)
 class Generation:
     text: str
-    tokens: list[int]  # the new ids, with the end marker if one came
+    tokens: list[int]  # the new ids, with the end token if one came
     finish_reason: FinishReason
     prompt_tokens: int
     prompt_tokens_cut: int  # from the prompt's start, to fit the context
@@ -34,7 +35,10 @@ class Generation:
 
 class Request:
     """With `keep_first`, the prompt's first token stays when others are cut: a model that was trained with a BOS
-    token rests its attention on it, and writes nonsense without."""
+    token rests its attention on it, and writes nonsense without.
+
+    Whoever makes one may then give it a `proposer` and a `constraint`.
+    """
 
     def __init__(
         self,
@@ -54,8 +58,9 @@ class Request:
         self.messages_dropped, self.tokens_forgotten = messages_dropped, 0
         self.window = prompt[: self._kept] + prompt[self._kept + self.prompt_tokens_cut :]  # what the model sees
         self.most_cached = min(context, len(self.window) + max_tokens)
-        self.lookup = Lookup(self.window)
-        self.cache: SequenceCache | None = None
+        self.proposer: Proposer | None = None
+        self.constraint: Constraint | None = None
+        self.cache: KVCache | None = None
         self.tokens: list[int] = []
         self.logprobs = None if logprobs is None else Logprobs(logprobs)
         self.pieces: deque[str] = deque()  # text that nobody has taken yet
@@ -74,13 +79,16 @@ class Request:
         """
         assert self.cache is not None
         count = len(self.window) - max(self._context // 2, self._kept + 1)
-        self.cache.length = 0
+        self.cache.trim(0)
         del self.window[self._kept : self._kept + count]
         self.tokens_forgotten += count
 
     def advance(self, logits: np.ndarray) -> None:
         """Take the next token from the logits after the window."""
-        token = self._sampler.draw(logits)
+        if self.constraint is None:
+            token = self._sampler.draw(logits)
+        else:
+            self.constraint.accept(token := self._sampler.draw(logits, self.constraint.mask()))
         if self.logprobs is not None:
             self.logprobs.add(token, logits)
         self.tokens.append(token)

@@ -1,4 +1,4 @@
-"""Continuous batching: requests join and leave between steps, and long prompts are read in chunks.
+"""Continuous batching: requests join and leave between steps, and long prompts are prefilled in chunks.
 
 Whoever waits for a reply runs the next step, for everybody. A step has three parts: schedule, run and update.
 """
@@ -11,12 +11,12 @@ from operator import attrgetter, itemgetter
 
 import numpy as np
 
+from lmkiln.core.executor import Chunk, Executor
 from lmkiln.engine.batch import Batch, Group
 from lmkiln.engine.request import Request
-from lmkiln.executor import Chunk, Executor
-from lmkiln.processes import watch_forks
+from lmkiln.system.processes import watch_forks
 
-_PREFIX_CACHE_BYTES = 128 << 20
+_PREFIX_CACHE_BYTES = 128 << 20  # a few chats, for a model in someone else's program; the server keeps more
 _ROWS_BESIDE_DECODING = 256  # so that a long prompt does not stall the replies under way
 _SHORT_PROMPT = 128  # tokens; a chat's question, with its template
 _OLDEST_PROMPTS_SHARE = 1 / 4  # of a step's rows, so that a stream of short prompts cannot starve a long one
@@ -26,11 +26,11 @@ _chunk, _waiting = itemgetter(1), attrgetter("waiting")
 
 
 class Scheduler:
-    def __init__(self, executor: Executor, prefix_cache: bool = True, prompt_lookup: bool = True) -> None:
+    def __init__(self, executor: Executor, prefix_cache: bool = True) -> None:
         self._executor, spec = executor, executor.spec
         self._context, self.max_rows = spec.context, executor.max_rows
         self.choices = min(spec.vocab_size, spec.output_vocab_size)  # only what the model can read back
-        self._guess_cost = executor.extra_token_cost if prompt_lookup else float("inf")
+        self._guess_cost = executor.extra_token_cost
         self.batch = Batch(executor)
         self.keep_prefixes(_PREFIX_CACHE_BYTES if prefix_cache else 0)
         self._groups: list[Group] = []  # any thread appends, and only the stepping one removes
@@ -129,7 +129,7 @@ class Scheduler:
             if cache is None or request.done:
                 continue
             if cache.length >= len(window):
-                cache.length = len(window) - 1  # guesses were wrong, or Ctrl-C came before the sampling
+                cache.trim(len(window) - 1)  # guesses were wrong, or Ctrl-C came before the sampling
             (decoding if request.tokens and cache.length + 1 == len(window) else prefilling).append(request)
 
         scheduled: list[Scheduled] = []
@@ -137,9 +137,9 @@ class Scheduler:
         least_chance = self._guess_cost * len(self.batch.running)  # a guess delays everyone, and helps one
         for request in decoding:
             guesses: list[int] = []
-            if least_chance < 1 and request.cache is not None:
+            if least_chance < 1 and request.proposer and request.cache:
                 room = min(request.most_cached, request.cache.capacity) - len(request.window)
-                guesses = request.lookup.guess(request.tokens, least_chance, min(spare, room))
+                guesses = request.proposer.propose(request.tokens, least_chance, min(spare, room))
                 spare -= len(guesses)
             scheduled.append((request, Chunk([request.window[-1], *guesses], request.cache, 1 + len(guesses)), guesses))
         return scheduled + _prefill_chunks(prefilling, spare) if prefilling else scheduled

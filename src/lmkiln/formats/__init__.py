@@ -3,10 +3,10 @@
 from os import PathLike
 from pathlib import Path
 
-from lmkiln import checkpoint
-from lmkiln.checkpoint import Checkpoint
+from lmkiln.core import checkpoint
+from lmkiln.core.checkpoint import Checkpoint
+from lmkiln.core.tokenizer import Tokenizer
 from lmkiln.errors import UserError
-from lmkiln.tokenizer import Tokenizer
 
 
 def open_checkpoint(name: str | PathLike[str]) -> Checkpoint:

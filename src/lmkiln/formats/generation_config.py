@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from lmkiln.core.sampling import Sampling, Stopping
 from lmkiln.errors import validated
 from lmkiln.formats.settings import Settings
-from lmkiln.sampling import Sampling, Stopping
 
 # Ways of generating that we implement only at these values.
 _FIXED: dict[str, tuple[Any, ...]] = {

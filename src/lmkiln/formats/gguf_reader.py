@@ -14,24 +14,22 @@ from typing import Any
 
 import numpy as np
 
-from lmkiln.checkpoint import Checkpoint, Manifest
+from lmkiln.core.checkpoint import Checkpoint, Manifest
+from lmkiln.core.sampling import Sampling
+from lmkiln.core.spec import Spec
+from lmkiln.core.weights import Weights, file_identity
 from lmkiln.errors import UserError, reading, validated
 from lmkiln.formats import gguf_tokenizer
-from lmkiln.formats.families import scale_rotary
+from lmkiln.formats.families import families
+from lmkiln.formats.family import Family
 from lmkiln.formats.gguf_common import (
-    ARCHITECTURES,
     POOLING_KEY,
     POOLING_TYPES,
     PROVENANCE_KEY,
     SIZE_KEYS,
     STOPPING_KEY,
-    eps_key,
-    reorder_rotary,
 )
 from lmkiln.formats.settings import Settings
-from lmkiln.sampling import Sampling
-from lmkiln.spec import Spec
-from lmkiln.weights import Weights, file_identity
 
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _UINT32, _STRING, _ARRAY, _UINT64 = 4, 8, 9, 10
@@ -119,15 +117,16 @@ def read_gguf(path: Path) -> Checkpoint:
     with reading(path, "GGUF"):
         values, theirs = _open_parts(path)
         fields = Settings(values, path)
-        fields.require({"general.architecture": tuple(ARCHITECTURES), "general.type": ("model",)})
-        architecture = fields["general.architecture"]
-        spec, tokenizer = _spec(architecture, fields, theirs), gguf_tokenizer.read_tokenizer(fields)
+        layouts = {name: family.gguf_layout for name, family in families().items() if family.gguf_layout}
+        fields.require({"general.architecture": tuple(layouts), "general.type": ("model",)})
+        family = families()[fields["general.architecture"]]
+        spec, tokenizer = _spec(family, fields, theirs), gguf_tokenizer.read_tokenizer(fields)
         modes = {0: "mean"} | {number: mode for mode, number in POOLING_TYPES.items()}
-        pooling = {"mode": modes[fields.choice(f"{architecture}.pooling_type", modes, 0)]}
+        pooling = {"mode": modes[fields.choice(f"{family.name}.pooling_type", modes, 0)]}
         described = {"base": fields.get("general.name", path.stem), "license": fields.get("general.license")}
         parts = {
             "model": spec,
-            "markers": tokenizer.markers,
+            "special_tokens": tokenizer.special_tokens,
             "sampling": _sampling(fields),
             "stopping": json.loads(fields.get(STOPPING_KEY, "{}")),
             "pooling": json.loads(fields.get(POOLING_KEY, "{}")) | pooling,
@@ -138,9 +137,9 @@ def read_gguf(path: Path) -> Checkpoint:
         fields.finish(_HARMLESS + gguf_tokenizer.HARMLESS)
 
     def read(name: str) -> np.ndarray:
-        return reorder_rotary(architecture, spec, name, theirs.read(name), writing=False)
+        return family.reorder_gguf(spec, name, theirs.read(name), writing=False)
 
-    weights = ARCHITECTURES[architecture].to_ours(spec, Weights(theirs.shapes, read, theirs.identity), path)
+    weights = layouts[family.name].to_ours(spec, Weights(theirs.shapes, read, theirs.identity), path)
     return Checkpoint(str(path), manifest, tokenizer, weights)
 
 
@@ -151,37 +150,19 @@ def _sampling(fields: Settings) -> Sampling:
     return Sampling().replace(**{name: value and round(value, 6) for name, value in given.items()})
 
 
-def _spec(architecture: str, fields: Settings, theirs: Weights) -> Spec:
-    def own(key: str, default: Any = None) -> Any:
-        return fields.get(f"{architecture}.{key}", default)
+def _spec(family: Family, fields: Settings, theirs: Weights) -> Spec:
+    def key(name: str) -> str:
+        return f"{family.name}.{name}"
 
-    settings = {setting: own(key) for setting, key in SIZE_KEYS.items() if own(key) is not None}
-    settings["vocab_size"] = theirs.require("token_embd.weight", None, fields.source)[0]
-    settings |= {"norm_eps": fields[f"{architecture}.{eps_key(architecture)}"], "tied": "output.weight" not in theirs}
-    settings["causal"] = own("attention.causal", True)
-    if architecture == "gpt2":
-        settings |= {"norm": "layer", "positions": "learned", "mlp": "gelu_tanh", "bias": True}
-    else:
-        biases = {"qkv_bias": "attn_q", "out_bias": "attn_output", "mlp_bias": "ffn_up"}
-        settings |= {setting: f"blk.0.{module}.bias" in theirs for setting, module in biases.items()}
-        settings |= {"qk_norm": architecture == "qwen3", "rotary_base": own("rope.freq_base", 10_000.0)}
-        if "rope_freqs.weight" in theirs:
-            settings["rotary_divisors"] = theirs["rope_freqs.weight"].tolist()
-    spec = validated(Spec, settings, "model")
+    sizes = {setting: fields[key(name)] for setting, name in SIZE_KEYS.items() if key(name) in fields}
+    sizes["vocab_size"] = theirs.require("token_embd.weight", None, fields.source)[0]
+    sizes |= {"norm_eps": fields[key(family.gguf_eps_key)], "tied": "output.weight" not in theirs}
+    spec = family.read_gguf(sizes | {"causal": fields.get(key("attention.causal"), True)}, fields, theirs)
     fixed: dict[str, tuple[Any, ...]] = {
         **dict.fromkeys(("rope.dimension_count", "attention.value_length"), (spec.head_size,)),
         **dict.fromkeys(("expert_count", "expert_used_count", "attention.sliding_window"), (0,)),
         "rope.scaling.attn_factor": (1,),
         "embedding_length_out": (spec.width,),
     }
-    fields.require({f"{architecture}.{key}": allowed for key, allowed in fixed.items()})
-    if architecture == "gpt2":
-        return spec
-    factor = own("rope.scaling.factor", own("rope.scale_linear"))
-    kind = own("rope.scaling.type", "linear")
-    scaling = {
-        "rope_type": kind if factor and kind != "none" else "default",
-        "factor": factor,
-        "original_max_position_embeddings": own("rope.scaling.original_context_length"),
-    }
-    return scale_rotary(spec, Settings(scaling, fields.source))
+    fields.require({key(name): allowed for name, allowed in fixed.items()})
+    return spec

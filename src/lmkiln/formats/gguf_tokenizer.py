@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
+from lmkiln.core.tokenizer import GPT2_PATTERN, SpecialTokens, Tokenizer
 from lmkiln.errors import UserError
 from lmkiln.formats.huggingface_tokenizer import sentencepiece_decoder, set_frame
 from lmkiln.formats.pre_tokenizers import PRE_TOKENIZERS
 from lmkiln.formats.settings import Settings
-from lmkiln.tokenizer import GPT2_PATTERN, Markers, Tokenizer
 
 if TYPE_CHECKING:
     from gguf import GGUFWriter
@@ -64,7 +64,7 @@ def read_tokenizer(fields: Settings) -> Tokenizer:
     set_frame(backend, *([named[name]] if added and name in named else [] for name, added in wanted.items()))
     start = next((token for token in (ids["bos_token"], *ends) if token is not None), None)
     template = fields.get("tokenizer.chat_template")
-    return Tokenizer(backend, Markers(start=start, ends=ends, chat_template=template, named=named))
+    return Tokenizer(backend, SpecialTokens(start=start, ends=ends, chat_template=template, named=named))
 
 
 def _byte_level(fields: Settings, vocabulary: dict[str, int]) -> tuple[Any, bool]:
@@ -110,7 +110,7 @@ def _patterns(splitter: dict[str, Any] | None) -> list[str | None]:
 
 
 def write_tokenizer(writer: "GGUFWriter", tokenizer: Tokenizer, size: int) -> None:
-    description, markers = tokenizer.description, tokenizer.markers
+    description, special_tokens = tokenizer.description, tokenizer.special_tokens
     model = description["model"]
     ours = (tuple(_patterns(description["pre_tokenizer"])), bool(model.get("ignore_merges")))
     pre = next((name for name, known in PRE_TOKENIZERS.items() if known[:2] == ours), None)
@@ -139,20 +139,20 @@ def write_tokenizer(writer: "GGUFWriter", tokenizer: Tokenizer, size: int) -> No
         [f"[PAD{token}]" if spelling is None else spelling for token, spelling in enumerate(spellings)]
     )
     writer.add_token_types(kinds)
-    # llama.cpp insists on a merge; that of two markers can never apply.
+    # llama.cpp insists on a merge; that of two special tokens can never apply.
     writer.add_token_merges([" ".join(pair) for pair in model["merges"]] or [f"{spellings[0]} {spellings[0]}"])
 
-    named = tokenizer.named_markers()
-    ids = {"bos": tokenizer.start, "eos": [*markers.ends, tokenizer.start][0]}
+    named = tokenizer.named_tokens()
+    ids = {"bos": tokenizer.start, "eos": [*special_tokens.ends, tokenizer.start][0]}
     for name, key in _NAMED_KEYS.items():
         if f"{name}_token" in named:
             ids[key] = tokenizer.backend.token_to_id(named[f"{name}_token"])
     ids |= {key: frame[0] for key, frame in (("bos", opening), ("eos", closing)) if frame}  # it can add only these
-    ids |= zip(_END_KEYS[1:], [token for token in markers.ends if token != ids["eos"]], strict=False)
+    ids |= zip(_END_KEYS[1:], [token for token in special_tokens.ends if token != ids["eos"]], strict=False)
     for key, token in ids.items():
         writer.add_uint32(f"{_PREFIX}{key}_token_id", token)
-    writer.add_array(_ALL_ENDS_KEY, list(markers.ends))
+    writer.add_array(_ALL_ENDS_KEY, list(special_tokens.ends))
     writer.add_add_bos_token(bool(opening))
     writer.add_add_eos_token(bool(closing))
-    if markers.chat_template:
-        writer.add_chat_template(markers.chat_template)
+    if special_tokens.chat_template:
+        writer.add_chat_template(special_tokens.chat_template)

@@ -1,31 +1,28 @@
 """Writing a GGUF file that stock llama.cpp loads."""
 
 from pathlib import Path
-from typing import Any
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Format
 from gguf import LlamaFileType
 
-from lmkiln import storage
-from lmkiln.checkpoint import Checkpoint, Pooling
+from lmkiln.core.checkpoint import Checkpoint, Pooling
+from lmkiln.core.sampling import Stopping
 from lmkiln.errors import UserError, unknown
 from lmkiln.formats import model_card
-from lmkiln.formats.families import refuse_inexpressible, stock_family
+from lmkiln.formats.families import family_to_export
+from lmkiln.formats.family import Family
 from lmkiln.formats.gguf_common import (
-    ARCHITECTURES,
     POOLING_KEY,
     POOLING_TYPES,
     PROVENANCE_KEY,
     SIZE_KEYS,
     STOPPING_KEY,
-    eps_key,
-    reorder_rotary,
 )
 from lmkiln.formats.gguf_tokenizer import write_tokenizer
-from lmkiln.formats.names import with_zero_biases
-from lmkiln.sampling import Stopping
+from lmkiln.formats.layout import with_zero_biases
+from lmkiln.system import storage
 
 _FORMATS = {
     "f32": (Format.F32, LlamaFileType.ALL_F32),
@@ -42,26 +39,20 @@ def write_gguf(checkpoint: Checkpoint, out: Path, precision: str) -> None:
     if precision not in _FORMATS:
         raise unknown("precision for GGUF", precision, [*_FORMATS, "int8", "int4"])
     out = storage.unused_path(out)
-    spec, architecture = checkpoint.spec, stock_family(checkpoint.spec)
-    needs: dict[str, tuple[Any, ...]] = {"rotary_gain": (1,)}
-    if architecture == "gpt2":
-        needs["mlp"], spec = ("gelu_tanh",), spec.replace(bias=True)
-    elif architecture != "llama":
-        needs |= {"out_bias": (False,), "rotary_divisors": ((),)}
-    if architecture == "qwen2":
-        needs["head_size"] = (spec.width / spec.heads,)
-    refuse_inexpressible(spec, needs, f"llama.cpp's {architecture}")
+    family = family_to_export(checkpoint.spec)
+    spec, layout = family.as_gguf(checkpoint.spec), family.gguf_layout
+    assert layout is not None
     if (mode := checkpoint.manifest.pooling.mode) not in POOLING_TYPES:
         raise UserError(f"This model cannot be exported as GGUF: llama.cpp has no {mode} pooling.")
 
     with storage.replacing(out) as partial:
-        writer = gguf.GGUFWriter(partial, architecture)
+        writer = gguf.GGUFWriter(partial, family.name)
         try:
-            _add_settings(writer, checkpoint, architecture, _FORMATS[precision][1])
+            _add_settings(writer, checkpoint, family, _FORMATS[precision][1])
             write_tokenizer(writer, checkpoint.tokenizer, spec.vocab_size)
-            for name, tensor in ARCHITECTURES[architecture].to_theirs(spec, with_zero_biases(spec, checkpoint.weights)):
+            for name, tensor in layout.to_theirs(spec, with_zero_biases(spec, checkpoint.weights)):
                 kind = _format_of(name, tensor, _FORMATS[precision][0], spec.tied)
-                ordered = reorder_rotary(architecture, spec, name, tensor, writing=True)
+                ordered = family.reorder_gguf(spec, name, tensor, writing=True)
                 writer.add_tensor(name, gguf.quantize(ordered, kind), raw_dtype=kind)
             if spec.rotary_divisors:
                 writer.add_tensor("rope_freqs.weight", np.array(spec.rotary_divisors, np.float32))
@@ -82,7 +73,7 @@ def _format_of(name: str, tensor: np.ndarray, wanted: Format, tied: bool) -> For
     return Format.Q8_0 if is_head and wanted == Format.Q4_0 else wanted
 
 
-def _add_settings(writer: gguf.GGUFWriter, checkpoint: Checkpoint, architecture: str, file_type: LlamaFileType) -> None:
+def _add_settings(writer: gguf.GGUFWriter, checkpoint: Checkpoint, family: Family, file_type: LlamaFileType) -> None:
     spec, manifest = checkpoint.spec, checkpoint.manifest
     sampling, pooling = manifest.sampling, manifest.pooling
     writer.add_name(Path(checkpoint.name).name or "model")
@@ -90,10 +81,10 @@ def _add_settings(writer: gguf.GGUFWriter, checkpoint: Checkpoint, architecture:
     writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     for setting, key in SIZE_KEYS.items():
-        writer.add_uint32(f"{architecture}.{key}", getattr(spec, setting))
+        writer.add_uint32(f"{family.name}.{key}", getattr(spec, setting))
     writer.add_value_length(spec.head_size)
     writer.add_vocab_size(spec.vocab_size)
-    writer.add_float32(f"{architecture}.{eps_key(architecture)}", spec.norm_eps)
+    writer.add_float32(f"{family.name}.{family.gguf_eps_key}", spec.norm_eps)
     if spec.positions == "rotary":
         writer.add_rope_freq_base(spec.rotary_base)
         writer.add_rope_dimension_count(spec.head_size)
@@ -103,7 +94,7 @@ def _add_settings(writer: gguf.GGUFWriter, checkpoint: Checkpoint, architecture:
     writer.add_sampling_min_p(sampling.min_p)
     writer.add_sampling_penalty_repeat(sampling.repetition_penalty)
     if pooling != Pooling():
-        writer.add_uint32(f"{architecture}.pooling_type", POOLING_TYPES[pooling.mode])
+        writer.add_uint32(f"{family.name}.pooling_type", POOLING_TYPES[pooling.mode])
         writer.add_string(POOLING_KEY, pooling.model_dump_json(exclude={"mode"}))
     if manifest.stopping != Stopping():
         writer.add_string(STOPPING_KEY, manifest.stopping.model_dump_json())

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from lmkiln import storage
 from lmkiln.errors import UserError
+from lmkiln.system import storage
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers
 
-from lmkiln.checkpoint import optional_json
+from lmkiln.core.checkpoint import optional_json
+from lmkiln.core.spec import LARGEST_VOCABULARY
+from lmkiln.core.tokenizer import END_OF_TEXT, GPT2_PATTERN, SpecialTokens, Tokenizer
 from lmkiln.errors import UserError
 from lmkiln.formats.settings import Settings
-from lmkiln.spec import LARGEST_VOCABULARY
-from lmkiln.tokenizer import END_OF_TEXT, GPT2_PATTERN, Markers, Tokenizer
 
 # What transformers' classes take for a special token that the files leave out.
 _DEFAULT_TOKENS = {
@@ -21,7 +21,6 @@ _DEFAULT_TOKENS = {
     "Llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
     "Bert": {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")},
 }
-_USUAL_CLASSES = {"gpt2": "GPT2", "qwen2": "Qwen2", "qwen3": "Qwen2", "llama": "Llama", "bert": "Bert"}
 _FIXED: dict[str, tuple[Any, ...]] = {
     "split_special_tokens": (False,),
     "fix_mistral_regex": (False,),
@@ -39,7 +38,7 @@ _HARMLESS = r"""
 _ADDED_TOKEN_FIELDS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def read_tokenizer(folder: Path, configs: Sequence[Settings]) -> Tokenizer:
+def read_tokenizer(folder: Path, configs: Sequence[Settings], usual_class: str) -> Tokenizer:
     """`configs` may give the ids of special tokens, and the last is the model's config.json.
 
     A folder with no tokenizer gets an empty one: its model still takes token ids.
@@ -50,8 +49,8 @@ def read_tokenizer(folder: Path, configs: Sequence[Settings]) -> Tokenizer:
     settings = Settings(values, Path(str(model.source)).with_name("tokenizer_config.json"))
     settings.require(_FIXED)
     kind = settings.get("tokenizer_class", model.get("tokenizer_class", "")).removesuffix("Fast")
-    kind = kind.removesuffix("Tokenizer") or _USUAL_CLASSES.get(model.get("model_type"), "")
-    backend = _backend(folder, model)
+    kind = kind.removesuffix("Tokenizer") or usual_class
+    backend = _backend(folder, usual_class)
     _follow_class(backend, kind, settings)
     named = _add_tokens(backend, folder, kind, settings)
     # Where there is a tokenizer.json, transformers takes a text's frame from that alone.
@@ -72,7 +71,7 @@ def read_tokenizer(folder: Path, configs: Sequence[Settings]) -> Tokenizer:
     ends, template = token_ids("eos"), _chat_template(folder, settings)
     settings.finish(_HARMLESS)
     start = next(iter(token_ids("bos") + ends), None)
-    return Tokenizer(backend, Markers(start=start, ends=tuple(ends), chat_template=template, named=named or None))
+    return Tokenizer(backend, SpecialTokens(start=start, ends=tuple(ends), chat_template=template, named=named or None))
 
 
 def set_frame(backend: Any, opening: Sequence[str], closing: Sequence[str]) -> None:
@@ -88,12 +87,12 @@ def set_frame(backend: Any, opening: Sequence[str], closing: Sequence[str]) -> N
     )
 
 
-def _backend(folder: Path, model: Settings) -> Any:
+def _backend(folder: Path, usual_class: str) -> Any:
     if (folder / "tokenizer.json").exists():
         return Tokenizer.from_file(folder / "tokenizer.json").backend
     if not (folder / "merges.txt").exists():
         return tokenizers.Tokenizer(tokenizers.models.BPE())
-    if model.get("model_type") != "gpt2":
+    if usual_class != "GPT2":
         raise UserError(f"{folder} has no tokenizer.json. Save its tokenizer again with transformers.")
     vocabulary, merges = tokenizers.models.BPE.read_file(str(folder / "vocab.json"), str(folder / "merges.txt"))
     return Tokenizer.from_merges(vocabulary, merges, [GPT2_PATTERN]).backend

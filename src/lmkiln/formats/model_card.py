@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from lmkiln.checkpoint import Checkpoint, Pooling, Provenance, Stage
+from lmkiln.core.checkpoint import Checkpoint, Pooling, Provenance, Stage
 from lmkiln.errors import validated
 
 _TASKS = {"text": "plain text", "chat": "questions and answers", "embed": "embedding"}
@@ -42,7 +42,7 @@ def facts(checkpoint: Checkpoint) -> dict[str, str]:
         "Shape": f"{spec.layers} layers, width {spec.width}, {spec.heads} heads",
         "Context": f"{spec.context:,} tokens",
         "Vocabulary": f"{spec.vocab_size:,} tokens",
-        "Chat template": "yes" if checkpoint.tokenizer.markers.chat_template else "no",
+        "Chat template": "yes" if checkpoint.tokenizer.special_tokens.chat_template else "no",
     }
     history = checkpoint.manifest.history
     if history.base and history.stages:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from lmkiln.tokenizer import GPT2_PATTERN, WORD_PATTERN
+from lmkiln.core.tokenizer import GPT2_PATTERN, WORD_PATTERN
 
 
 class PreTokenizer(NamedTuple):

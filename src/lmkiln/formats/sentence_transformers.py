@@ -6,11 +6,11 @@ from typing import Any
 
 from tokenizers import normalizers
 
-from lmkiln.checkpoint import Pooling, optional_json, read_json
+from lmkiln.core.checkpoint import Pooling, optional_json, read_json
+from lmkiln.core.spec import Spec
+from lmkiln.core.tokenizer import Tokenizer
 from lmkiln.errors import UserError, validated
 from lmkiln.formats.settings import Settings
-from lmkiln.spec import Spec
-from lmkiln.tokenizer import Tokenizer
 
 # Ours -> theirs, as it is spelt now and as it was in `pooling_mode_...` switches.
 _MODES = {

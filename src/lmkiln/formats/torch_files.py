@@ -9,16 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from lmkiln.checkpoint import Checkpoint, Manifest
+from lmkiln.core.checkpoint import Checkpoint, Manifest
+from lmkiln.core.presets import get_preset, make_spec
+from lmkiln.core.tokenizer import Tokenizer
+from lmkiln.core.weights import Weights, file_identity, open_safetensors
 from lmkiln.errors import UserError, reading, unknown
-from lmkiln.formats import names
-from lmkiln.presets import get_preset, make_spec
-from lmkiln.tokenizer import Tokenizer
-from lmkiln.weights import Weights, file_identity, open_safetensors
+from lmkiln.formats import preset_layouts
 
 _WRAPPERS = re.compile(r"^((module|_orig_mod)\.)+")
 _CONTAINERS = ("model", "state_dict", "model_state_dict", "model_state")
-_LAYOUTS = {"rotary": names.ROTARY, "gated": names.GATED, "bark": names.NANOGPT, "gpt2": names.NANOGPT}
+_LAYOUTS = {
+    "rotary": preset_layouts.ROTARY,
+    "gated": preset_layouts.GATED,
+    "bark": preset_layouts.NANOGPT,
+    "gpt2": preset_layouts.NANOGPT,
+}
 
 
 def open_torch_files(paths: Sequence[Path]) -> tuple[Weights, Mapping[str, Any]]:
@@ -70,8 +75,8 @@ def read_state_dict(path: Path, preset: str, tokenizer: Tokenizer, settings: Map
         raise UserError(f"The head in {path} differs from its embeddings, so it cannot be tied.")
     if tokenizer.size > spec.vocab_size:
         raise UserError(f"The tokenizer has {tokenizer.size} ids, but the model only {spec.vocab_size}.")
-    layout = names.gated_layout(spec) if preset == "gated" else _LAYOUTS[preset]
-    manifest = Manifest(model=spec, markers=tokenizer.markers, sampling=get_preset(preset).sampling)
+    layout = preset_layouts.gated_layout(spec) if preset == "gated" else _LAYOUTS[preset]
+    manifest = Manifest(model=spec, special_tokens=tokenizer.special_tokens, sampling=get_preset(preset).sampling)
     return Checkpoint(str(path), manifest, tokenizer, layout.to_ours(spec, theirs, path))
 
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from lmkiln.core.spec import Spec
 from lmkiln.errors import UserError
 from lmkiln.nn import Trace, Transformer
-from lmkiln.spec import Spec
 
 MOST_TOKENS = 1024
-_MOST_WEIGHTS = 1 << 29
+_MOST_WEIGHTS = 1 << 29  # attention weights over all layers and heads: 2 GB as float32
 _PREDICTIONS = 5
 
 

@@ -16,7 +16,7 @@ from lmkiln.inspection.capture import Capture
 
 log = logging.getLogger(__name__)
 
-_LABELLED_TOKENS = 48
+_LABELLED_TOKENS = 48  # more labels than this would overlap
 
 
 def _fonts_for(text: str) -> list[str]:

@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from lmkiln import storage
+from lmkiln.core.spec import Spec
+from lmkiln.core.tokenizer import Tokenizer
 from lmkiln.errors import UserError
 from lmkiln.inspection.capture import Capture
-from lmkiln.spec import Spec
-from lmkiln.tokenizer import Tokenizer
+from lmkiln.system import storage
 
-_THUMBNAIL = 40
+_THUMBNAIL = 40  # cells along each side of a head's small picture
 STATIC = files("lmkiln.inspection") / "static"
 
 
@@ -46,25 +46,14 @@ class Inspection(Capture):
     spec: Spec
     tokenizer: Tokenizer
 
-    def source_names(self, sublayer: int) -> list[str]:
-        """What the residual mixes at this sublayer."""
-        count, spec = self.depth_weights[sublayer].shape[1], self.spec
-        if spec.residual == "gated":
-            return [f"layer {layer}" for layer in range(sublayer // 2 - count, sublayer // 2)]
-        if spec.residual == "delta":
-            return [sublayer_name(index, spec) for index in range(count)]
-        names = (
-            f"block {index}" if spec.residual == "block" else sublayer_name(index, spec) for index in range(count - 1)
-        )
-        return ["embedding", *names]
-
     def depth_table(self) -> tuple[list[str], list[str], np.ndarray]:
         """Readers, sources, and the mean weight that each reader gives each source; NaN where it has none."""
-        sources = list(dict.fromkeys(name for index in self.depth_weights for name in self.source_names(index)))
+        wiring = self.spec.wiring
+        sources = list(dict.fromkeys(name for index in self.depth_weights for name in wiring.source_names(index)))
         means = np.full((len(self.depth_weights), len(sources)), np.nan)
         for row, (index, weights) in zip(means, self.depth_weights.items(), strict=True):
-            row[[sources.index(name) for name in self.source_names(index)]] = weights.mean(axis=0)
-        return [sublayer_name(index, self.spec) for index in self.depth_weights], sources, means
+            row[[sources.index(name) for name in wiring.source_names(index)]] = weights.mean(axis=0)
+        return list(map(wiring.name, self.depth_weights)), sources, means
 
     def payload(self) -> dict[str, Any]:
         """What inspect.js shows. A head is unpacked only when it is looked at, which keeps the page quick."""
@@ -121,7 +110,3 @@ class Inspection(Capture):
 
         with storage.replacing(path) as partial:
             draw(self, self.tokens, self.depth_table(), layer, head, partial)
-
-
-def sublayer_name(index: int, spec: Spec) -> str:
-    return "output" if index == 2 * spec.layers else f"{'MLP' if index % 2 else 'attention'} {index // 2}"

@@ -8,8 +8,8 @@ from typing import Any
 import llvmlite.binding as llvm
 import numba
 
-from lmkiln import storage
 from lmkiln.jit.target import current_target
+from lmkiln.system import storage
 
 
 def compile_module(name: str, real: str) -> Any:

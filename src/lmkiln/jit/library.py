@@ -13,9 +13,9 @@ from collections.abc import Callable
 import llvmlite
 import llvmlite.binding as llvm
 
-from lmkiln import storage
 from lmkiln.jit.target import Target, current_target
-from lmkiln.processes import ForkSafeLock, python_module
+from lmkiln.system import storage
+from lmkiln.system.processes import ForkSafeLock, python_module
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from lmkiln.jit.abi import F32, LANES, Real
 from lmkiln.jit.emit import BYTES, FLOAT, INT32, INT64, STORED, TARGET
 from lmkiln.jit.vector import intrinsic, kernel
 
-TILE_ROWS = 6
+TILE_ROWS = 6  # times 4 vectors, the sums fill 24 of AVX-512's 32 registers
 _ACCUMULATORS = TARGET.accumulators
 _SHAPES = [
     (rows, vectors) for rows in range(1, TILE_ROWS + 1) for vectors in (1, 2, 4) if rows * vectors <= _ACCUMULATORS

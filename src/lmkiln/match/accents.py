@@ -9,10 +9,10 @@ from collections import Counter
 from collections.abc import Iterable
 from itertools import pairwise
 
-from lmkiln.data.spelling import without_diacritics
+from lmkiln.readers.spelling import without_diacritics
 
 _WORD = re.compile(r"[^\W\d_]+")
-_MOST_TEXTS = 20_000
+_MOST_TEXTS = 20_000  # these hold a sheet's common words, and a larger sheet then loads no slower
 
 
 class Accents:

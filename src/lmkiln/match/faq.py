@@ -7,18 +7,19 @@ from typing import overload
 
 import numpy as np
 
-from lmkiln.data.columns import Columns
-from lmkiln.data.sheets import read_answered
-from lmkiln.data.sources import Paths, Source
-from lmkiln.data.spelling import folded
 from lmkiln.errors import UserError
 from lmkiln.match.accents import Accents
 from lmkiln.match.index import lexical_index, question_vectors
 from lmkiln.match.watching import Watched
 from lmkiln.model import Model
+from lmkiln.readers.columns import Columns
+from lmkiln.readers.sheets import read_answered
+from lmkiln.readers.sources import Paths, Source
+from lmkiln.readers.spelling import folded
 
 DEFAULT_EMBEDDER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 MOST_QUERY_CHARACTERS = 20_000
+# Chosen with bench/matching.py, on a sheet of 300 rows with model-written paraphrases and off-topic questions.
 LEXICAL_WEIGHT = 0.3
 THRESHOLD, LEXICAL_THRESHOLD = 0.48, 0.3
 

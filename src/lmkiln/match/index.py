@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from lmkiln import storage
 from lmkiln.match.lexical import LexicalIndex
 from lmkiln.model import Model
+from lmkiln.system import storage
 
 
 def _load(path: Path, count: int) -> list[np.ndarray] | None:
@@ -47,7 +47,7 @@ def question_vectors(embedder: Model, questions: Sequence[str], sheet: object) -
         manifest.model,
         manifest.pooling,
         embedder.runtime.precision,
-        storage.source_code("cpu", "formats", "engine/embedding.py"),
+        storage.source_code("cpu", "core", "formats", "jit", "engine/embedding.py"),
     )
     path = storage.cache_path("matching", f"{name}.vectors")
     keys = np.array([xxhash.xxh3_64_intdigest(question.encode()) for question in questions], np.uint64)

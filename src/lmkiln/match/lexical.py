@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-_LONGEST_RUN = 5
+_LONGEST_RUN = 5  # characters; about a word's stem
 _FIRST_IDEOGRAPH = 0x2E80  # from here on, one character is about a word
 _TEXT_BITS = np.uint64(24)  # a key holds a run's hash above the number of its text
-_BLOCK_TEXTS = 5000
+_BLOCK_TEXTS = 5000  # hashed at a time, which bounds the temporary arrays
 
 
 def _runs(texts: Sequence[str], first_number: int = 0) -> tuple[np.ndarray, np.ndarray]:

@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from lmkiln.data.files import suffix
-from lmkiln.data.sources import Paths, as_list, find_files
+from lmkiln.core.weights import file_identity
 from lmkiln.errors import UserError
-from lmkiln.processes import ForkSafeLock
-from lmkiln.weights import file_identity
+from lmkiln.readers.files import suffix
+from lmkiln.readers.sources import Paths, as_list, find_files
+from lmkiln.system.processes import ForkSafeLock
 
 log = logging.getLogger(__name__)
 

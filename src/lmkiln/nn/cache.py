@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from lmkiln.core.spec import Spec
 from lmkiln.errors import UserError
-from lmkiln.spec import Spec
 
 
 class Cache:
@@ -22,17 +22,17 @@ class Cache:
         dtype: torch.dtype = torch.float32,
     ) -> None:
         self.capacity = capacity or spec.context
-        shape = (spec.layers, 2, batch, spec.kv_heads, self.capacity, spec.head_size)
-        self.states = torch.empty(shape, device=device, dtype=dtype)
+        shapes = [(2, batch, block.mixer.kv_heads, self.capacity, block.mixer.head_size) for block in spec.blocks]
+        self.states = [torch.empty(shape, device=device, dtype=dtype) for shape in shapes]
         self.length = 0
 
     def slots(self, count: int) -> Tensor:
         if self.length + count > self.capacity:
             raise UserError(f"The cache holds {self.length} of {self.capacity} tokens; {count} more do not fit.")
-        return torch.arange(self.length, self.length + count, device=self.states.device)[None]
+        return torch.arange(self.length, self.length + count, device=self.states[0].device)[None]
 
     def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        stored = self.states[layer, :, :, :, : self.length + keys.shape[2]]
+        stored = self.states[layer][:, :, :, : self.length + keys.shape[2]]
         stored[0, :, :, self.length :] = keys
         stored[1, :, :, self.length :] = values
         return stored[0], stored[1]

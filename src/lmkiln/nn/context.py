@@ -32,7 +32,7 @@ class KeyValueStore(Protocol):
 class Context:
     causal: bool
     slots: Tensor  # (batch or 1, time): each token's index among the keys
-    rotary: Tensor | None  # (batch or 1, time, head_size): cosines, then sines
+    rotaries: list[Tensor]  # for each of `Spec.rotaries`, (batch or 1, time, head_size): cosines, then sines
     segments: Tensor | None  # (batch, time): tokens attend within a run of equal numbers
     cache: KeyValueStore | None
     trace: Trace | None

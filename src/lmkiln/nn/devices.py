@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from lmkiln.errors import UserError
-from lmkiln.hardware import check_device, has_nvidia_driver
+from lmkiln.system.hardware import check_device, has_nvidia_driver
 
 log = logging.getLogger(__name__)
 

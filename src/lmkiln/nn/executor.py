@@ -9,24 +9,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lmkiln.executor import Chunk, check_chunk
+from lmkiln.core.executor import Chunk, check_chunk
 from lmkiln.nn.devices import DTYPES, autocast, compiled, cpu_threads, memory_advice
-from lmkiln.nn.pool import Pool, Step, Stretch
+from lmkiln.nn.pool import Pool, PooledCache, PoolView
 from lmkiln.nn.transformer import Transformer
-from lmkiln.processes import watch_forks
+from lmkiln.system.processes import watch_forks
 
-_SHORTEST_SPAN = 256
+_SHORTEST_SPAN = 256  # keys; each span is another graph to capture, and attending to this few costs little
 _ADVICE = "Ask for fewer or shorter sequences at once, or use --device cpu."
 
 
-class Inputs:
+class InputHistory:
     """In place of a cache, for a model with a plug-in: its parts may look back in ways that no cache holds."""
 
     def __init__(self, capacity: int) -> None:
         self.length, self.capacity = 0, capacity
         self.embeddings: Tensor | None = None
 
-    def copy_from(self, other: "Inputs", length: int) -> None:
+    def trim(self, length: int) -> None:
+        self.length = min(self.length, length)
+
+    def copy_from(self, other: "InputHistory", length: int) -> None:
         self.embeddings, self.length = other.embeddings, length
 
     def extend(self, new: Tensor) -> Tensor:
@@ -44,10 +47,10 @@ class TorchExecutor:
         self.spec = spec = model.spec
         self.model, self._precision, self._device = model.eval(), precision, model.head_weight.device
         self.max_rows = max(512 if self._device.type == "cpu" else 4096, 0 if spec.causal else spec.context)
-        self.cache_bytes_per_token = Pool.bytes_per_token(spec, DTYPES[precision])
         for weight in (weight for weight in model.parameters() if weight.ndim == 2 and not spec.plugins):
             weight.data = weight.data.to(DTYPES[precision])  # autocast would do it again at every step
         self._pool = Pool(spec, self._device, DTYPES[precision])
+        self.cache_bytes_per_token = self._pool.bytes_per_token
         self._threads = threads
         watch_forks(self)
         self._compiled = os.environ.get("LMKILN_COMPILE") == "1"
@@ -62,9 +65,9 @@ class TorchExecutor:
             with cpu_threads(self._threads):
                 self._pool.shrink()
 
-    def new_cache(self, capacity: int) -> Stretch | Inputs:
+    def new_cache(self, capacity: int) -> PooledCache | InputHistory:
         with memory_advice(_ADVICE), cpu_threads(self._threads):
-            return Inputs(capacity) if self.spec.plugins else self._pool.take(capacity)
+            return InputHistory(capacity) if self.spec.plugins else self._pool.take(capacity)
 
     @torch.no_grad()
     def embeddings(self, tokens: Sequence[int]) -> np.ndarray:
@@ -76,17 +79,17 @@ class TorchExecutor:
         for chunk in chunks:
             check_chunk(self.spec, chunk)
         with memory_advice(_ADVICE), cpu_threads(self._threads), autocast(self._device, self._precision):
-            parts = [self._read(kind, list(alike)) for kind, alike in groupby(chunks, self._kind)]
+            parts = [self._forward(kind, list(alike)) for kind, alike in groupby(chunks, self._kind)]
             states = torch.cat(parts)
             return (states if hidden else states @ self.model.head_weight.T).float().cpu().numpy()
 
     def _kind(self, chunk: Chunk) -> str:
         """Neighbours of the first two kinds run as one batch."""
-        if isinstance(chunk.cache, Stretch) and len(chunk.inputs) == 1 and not isinstance(chunk.inputs, np.ndarray):
+        if isinstance(chunk.cache, PooledCache) and len(chunk.inputs) == 1 and not isinstance(chunk.inputs, np.ndarray):
             return "token" if chunk.outputs else "other"
         return "whole" if chunk.cache is None and not self.spec.plugins else "other"
 
-    def _read(self, kind: str, chunks: list[Chunk]) -> Tensor:
+    def _forward(self, kind: str, chunks: list[Chunk]) -> Tensor:
         if kind == "token":
             return self._next_tokens(chunks)
         if kind == "other":
@@ -102,32 +105,33 @@ class TorchExecutor:
         return (given if given.ndim == 2 else self.model.embed.weight[given.long()]).float()
 
     def _alone(self, chunk: Chunk) -> Tensor:
-        embeddings, cache, step = self._embedded(chunk.inputs)[None], chunk.cache, None
-        if isinstance(cache, Inputs):
+        embeddings, cache, view = self._embedded(chunk.inputs)[None], chunk.cache, None
+        if isinstance(cache, InputHistory):
             embeddings = cache.extend(embeddings)
-        elif isinstance(cache, Stretch):
+        elif isinstance(cache, PooledCache):
             start, length = torch.tensor([[cache.start], [cache.length]], device=self._device)
             cache.length += len(chunk.inputs)
-            step = Step(self._pool.states, start, length, len(chunk.inputs), cache.length)
-        return self.model.hidden(embeddings=embeddings, cache=step)[0, embeddings.shape[1] - chunk.outputs :]
+            view = PoolView(self._pool.states, start, length, len(chunk.inputs), cache.length)
+        return self.model.hidden(embeddings=embeddings, cache=view)[0, embeddings.shape[1] - chunk.outputs :]
 
     def _next_tokens(self, chunks: list[Chunk]) -> Tensor:
-        stretches = [cast(Stretch, chunk.cache) for chunk in chunks]
-        rows = [(chunk.inputs[0], each.start, each.length) for chunk, each in zip(chunks, stretches, strict=True)]
-        span = 1 + max(each.length for each in stretches)
+        caches = [cast(PooledCache, chunk.cache) for chunk in chunks]
+        rows = [(chunk.inputs[0], each.start, each.length) for chunk, each in zip(chunks, caches, strict=True)]
+        span = 1 + max(each.length for each in caches)
         if self._compiled:  # a few shapes, so that each is compiled once
             rows += [(0, 0, 0)] * (_power_of_two(len(rows)) - len(rows))
             span = max(_SHORTEST_SPAN, _power_of_two(span))
-            torch._dynamo.mark_static_address(self._pool.states)
-        states = self._decode(self._pool.states, torch.tensor(rows, device=self._device), span)
-        for each in stretches:
+            for states in self._pool.states:
+                torch._dynamo.mark_static_address(states)
+        hidden = self._decode(self._pool.states, torch.tensor(rows, device=self._device), span)
+        for each in caches:
             each.length += 1
-        return states[: len(chunks)].clone()  # a captured graph writes over its output
+        return hidden[: len(chunks)].clone()  # a captured graph writes over its output
 
-    def decode(self, states: Tensor, rows: Tensor, span: int) -> Tensor:
+    def decode(self, states: list[Tensor], rows: Tensor, span: int) -> Tensor:
         """One token for each of `rows`: its id, where its sequence starts in `states`, and that one's length."""
         embeddings = self.model.embed(rows[:, :1]).float()
-        return self.model.hidden(embeddings=embeddings, cache=Step(states, rows[:, 1], rows[:, 2], 1, span))[:, 0]
+        return self.model.hidden(embeddings=embeddings, cache=PoolView(states, rows[:, 1], rows[:, 2], 1, span))[:, 0]
 
 
 def _power_of_two(least: int) -> int:

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from lmkiln.core.spec import Spec
 from lmkiln.nn import ops
 from lmkiln.nn.context import Context
-from lmkiln.spec import Spec
 
-Parts = Mapping[str, Callable[..., nn.Module]]  # classes for "attention", "mlp", "norm" and "residual"
+Parts = Mapping[str, Callable[..., nn.Module]]  # a plug-in's classes for "attention", "mlp", "norm" and "residual"
 
 
 class Gain(nn.Module):
@@ -36,25 +37,29 @@ class Attention(nn.Module):
     def __init__(self, spec: Spec, layer: int) -> None:
         super().__init__()
         self.spec, self.layer = spec, layer
-        self.qkv = nn.Linear(spec.width, sum(spec.qkv_widths), bias=spec.qkv_bias)
-        if spec.qk_norm:
-            self.q_norm, self.k_norm = Gain(spec.head_size), Gain(spec.head_size)
-        self.out = nn.Linear(spec.qkv_widths[0], spec.width, bias=spec.out_bias)
+        self.shape = shape = spec.blocks[layer].mixer
+        self._rotary = None if shape.rotary is None else spec.rotaries.index(shape.rotary)
+        self.qkv = nn.Linear(spec.width, sum(shape.qkv_widths), bias=shape.qkv_bias)
+        if shape.qk_norm:
+            self.q_norm, self.k_norm = Gain(shape.head_size), Gain(shape.head_size)
+        self.out = nn.Linear(shape.qkv_widths[0], spec.width, bias=shape.out_bias)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        gains = (self.q_norm.weight, self.k_norm.weight) if self.spec.qk_norm else None
+        gains = (self.q_norm.weight, self.k_norm.weight) if self.shape.qk_norm else None
+        rotary = None if self._rotary is None else context.rotaries[self._rotary]
         dropout = self.spec.dropout if self.training else 0.0
-        mixed = ops.current().attend(self.qkv(x), gains, self.spec, dropout, self.layer, context)
+        mixed = ops.current().attend(self.qkv(x), gains, rotary, self.shape, dropout, self.layer, context)
         output: Tensor = self.out(mixed)
         return output
 
 
 class MLP(nn.Module):
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec, layer: int = 0) -> None:
         super().__init__()
-        self.kind = spec.mlp
-        self.up = nn.Linear(spec.width, spec.up_width, bias=spec.mlp_bias)
-        self.down = nn.Linear(spec.mlp_width, spec.width, bias=spec.mlp_bias)
+        shape = spec.blocks[layer].mlp
+        self.kind = shape.activation
+        self.up = nn.Linear(spec.width, shape.up_width, bias=shape.bias)
+        self.down = nn.Linear(shape.width, spec.width, bias=shape.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         output: Tensor = self.down(ops.current().activate(self.up(x), self.kind))
@@ -62,12 +67,20 @@ class MLP(nn.Module):
 
 
 class Layer(nn.Module):
-    """The weights of two sublayers. The residual decides how they are joined."""
+    """The weights of one block. It has no `forward`, since the residual decides how sublayers are joined."""
 
-    def __init__(self, spec: Spec, index: int, parts: Parts) -> None:
+    def __init__(self, spec: Spec, index: int, plugin: Parts) -> None:
         super().__init__()
-        self.attention_norm, self.attention = parts["norm"](spec), parts["attention"](spec, index)
-        self.mlp_norm, self.mlp = parts["norm"](spec), parts["mlp"](spec)
+        norm = plugin.get("norm", Norm)
+        self.attention_norm, self.attention = norm(spec), plugin.get("attention", Attention)(spec, index)
+        self.mlp_norm, self.mlp = norm(spec), plugin["mlp"](spec) if "mlp" in plugin else MLP(spec, index)
+
+    def sublayers(self, context: Context, dropout: float, recompute: bool) -> list["Sublayer"]:
+        inputs = context.trace.hidden if context.trace else None
+        return [
+            Sublayer(self.attention_norm, partial(self.attention, context=context), dropout, recompute, inputs),
+            Sublayer(self.mlp_norm, self.mlp, dropout, recompute, None),
+        ]
 
 
 @dataclass

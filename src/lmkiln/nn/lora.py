@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from lmkiln.nn.transformer import Transformer
 
-_SCALE = 2.0
+_SCALE = 2.0  # alpha over the rank; twice the rank is the usual alpha
 
 
 class Adapted(nn.Module):

@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from lmkiln.core.blocks import AttentionSpec
+from lmkiln.core.spec import IGNORED
 from lmkiln.nn.context import Context
-from lmkiln.spec import IGNORED, Spec
 
 # All but cuDNN's, which makes a new plan for each length, and so at every token of a reply.
 _ANY_LENGTH_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -66,27 +67,28 @@ class Ops:
         self,
         qkv: Tensor,
         qk_gains: tuple[Tensor, Tensor] | None,
-        spec: Spec,
+        rotary: Tensor | None,
+        shape: AttentionSpec,
         dropout: float,
         layer: int,
         context: Context,
     ) -> Tensor:
         """From joint queries, keys and values (batch, time, all heads) to the heads' outputs, side by side."""
-        parts = qkv.split(list(spec.qkv_widths), dim=-1)
-        query, key, value = (part.unflatten(-1, (-1, spec.head_size)).transpose(1, 2) for part in parts)
+        parts = qkv.split(list(shape.qkv_widths), dim=-1)
+        query, key, value = (part.unflatten(-1, (-1, shape.head_size)).transpose(1, 2) for part in parts)
         if qk_gains is not None:
-            query = Ops.norm(self, query, qk_gains[0], None, False, spec.norm_eps)
-            key = Ops.norm(self, key, qk_gains[1], None, False, spec.norm_eps)
-        if context.rotary is not None:
-            query, key = _rotate(query, context.rotary), _rotate(key, context.rotary)
+            query = Ops.norm(self, query, qk_gains[0], None, False, shape.norm_eps)
+            key = Ops.norm(self, key, qk_gains[1], None, False, shape.norm_eps)
+        if rotary is not None:
+            query, key = _rotate(query, rotary), _rotate(key, rotary)
         if context.cache is not None:
             key, value = context.cache.extend(layer, key, value)
         unmasked = context.segments is None and context.cache is None
         if context.trace is not None:
-            scores = query @ key.repeat_interleave(spec.heads // spec.kv_heads, dim=1).mT
+            scores = query @ key.repeat_interleave(shape.heads // shape.kv_heads, dim=1).mT
             scores = scores.masked_fill(~context.mask(key.shape[2]), -torch.inf)
-            context.trace.attention.append((scores.float() * spec.head_size**-0.5).softmax(-1))
-        group = spec.heads // spec.kv_heads
+            context.trace.attention.append((scores.float() * shape.head_size**-0.5).softmax(-1))
+        group = shape.heads // shape.kv_heads
         if unmasked and (query.dtype != torch.float32 or query.is_cpu):
             mixed = F.scaled_dot_product_attention(
                 query, key, value, dropout_p=dropout, is_causal=context.causal, enable_gqa=group > 1

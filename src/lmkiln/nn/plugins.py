@@ -7,11 +7,11 @@ from pathlib import Path
 
 import torch
 
-from lmkiln import storage
+from lmkiln.core.spec import Spec, part_of
 from lmkiln.errors import UserError
 from lmkiln.nn.layers import Parts
 from lmkiln.nn.transformer import Transformer
-from lmkiln.spec import Spec, part_of
+from lmkiln.system import storage
 
 _CLASSES = {"Attention": "attention", "MLP": "mlp", "Norm": "norm", "Residual": "residual"}
 

@@ -1,4 +1,4 @@
-"""The caches of many sequences in one tensor, so that a step over any of them has fixed shapes and addresses."""
+"""The KV caches of many sequences, in one tensor a layer, so that every step has fixed shapes and addresses."""
 
 from itertools import accumulate
 from math import ceil
@@ -7,78 +7,81 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from lmkiln.spec import Spec
+from lmkiln.core.spec import Spec
 
 _GROWTH = 1.25  # the most that a pool allocates for each slot in use. Each growth copies the pool
 
 
-class Stretch:
+class PooledCache:
     """One sequence's part of a pool. It is free again once nothing refers to it."""
 
     def __init__(self, pool: "Pool", start: int, capacity: int) -> None:
         self.pool, self.start, self.capacity, self.length = pool, start, capacity, 0
 
-    def filled(self) -> Tensor:
-        return self.pool.states[:, :, self.start : self.start + self.length]
+    def trim(self, length: int) -> None:
+        self.length = min(self.length, length)
 
-    def copy_from(self, other: "Stretch", length: int) -> None:
-        self.pool.states[:, :, self.start : self.start + length] = other.filled()[:, :, :length].clone()
+    def copy_from(self, other: "PooledCache", length: int) -> None:
+        for states in self.pool.states:
+            states[:, self.start : self.start + length] = states[:, other.start : other.start + length].clone()
         self.length = length
 
 
 class Pool:
-    """`states` is (layers, 2, slots, kv_heads, head_size). The rows that pad a batch write to slot 0."""
+    """`states` has (2, slots, kv_heads, head_size) for each layer. The rows that pad a batch write to slot 0."""
 
     def __init__(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> None:
-        self.states = torch.zeros(spec.layers, 2, 1, spec.kv_heads, spec.head_size, device=device, dtype=dtype)
-        self._taken: WeakSet[Stretch] = WeakSet()
+        shapes = [(2, 1, block.mixer.kv_heads, block.mixer.head_size) for block in spec.blocks]
+        self.states = [torch.zeros(shape, device=device, dtype=dtype) for shape in shapes]
+        self.bytes_per_token = ceil(_GROWTH * self.nbytes)  # with its share of the room to grow in
+        self._taken: WeakSet[PooledCache] = WeakSet()
 
-    @staticmethod
-    def bytes_per_token(spec: Spec, dtype: torch.dtype) -> int:
-        """With its share of the room to grow in."""
-        return ceil(_GROWTH * 2 * spec.layers * spec.qkv_widths[1] * dtype.itemsize)
+    @property
+    def nbytes(self) -> int:
+        return sum(states.nbytes for states in self.states)
 
-    def _in_order(self) -> list[Stretch]:
-        return sorted(self._taken, key=lambda stretch: stretch.start)
+    def _in_order(self) -> list[PooledCache]:
+        return sorted(self._taken, key=lambda cache: cache.start)
 
-    def take(self, capacity: int) -> Stretch:
+    def take(self, capacity: int) -> PooledCache:
         start = 1
         for other in self._in_order():
             if other.start - start >= capacity:
                 break
             start = other.start + other.capacity
-        if start + capacity > self.states.shape[2]:
+        if start + capacity > self.states[0].shape[1]:
             start = self._compact(capacity)
-        self._taken.add(stretch := Stretch(self, start, capacity))
-        return stretch
+        self._taken.add(cache := PooledCache(self, start, capacity))
+        return cache
 
     def shrink(self) -> None:
         """Give back the memory of a burst of sequences that is over."""
-        if self.states.shape[2] > 1 + _GROWTH * sum(stretch.capacity for stretch in self._taken):
+        if self.states[0].shape[1] > 1 + _GROWTH * sum(cache.capacity for cache in self._taken):
             self._compact(0)
 
     def _compact(self, extra: int) -> int:
-        """Move the sequences side by side in a new tensor, and return where `extra` more slots begin."""
-        stretches, (layers, pair, _, *head) = self._in_order(), self.states.shape
-        needed = extra + sum(stretch.capacity for stretch in stretches)
-        states = self.states.new_zeros(layers, pair, 1 + int(_GROWTH * needed if extra else needed), *head)
-        starts = list(accumulate((stretch.capacity for stretch in stretches), initial=1))
-        for stretch, start in zip(stretches, starts, strict=False):
-            states[:, :, start : start + stretch.length] = stretch.filled()
-        self.states = states
-        for stretch, start in zip(stretches, starts, strict=False):
-            stretch.start = start
+        """Move the sequences side by side in new tensors, and return where `extra` more slots begin."""
+        caches = self._in_order()
+        starts = list(accumulate((cache.capacity for cache in caches), initial=1))
+        slots = 1 + int(_GROWTH * (starts[-1] - 1 + extra)) if extra else starts[-1]
+        moved = [states.new_zeros(2, slots, *states.shape[2:]) for states in self.states]
+        for new, old in zip(moved, self.states, strict=True):
+            for cache, start in zip(caches, starts, strict=False):
+                new[:, start : start + cache.length] = old[:, cache.start : cache.start + cache.length]
+        self.states = moved
+        for cache, start in zip(caches, starts, strict=False):
+            cache.start = start
         return starts[-1]
 
 
-class Step:
+class PoolView:
     """The model's view of a pool for one run: sequences at `starts` with `lengths` tokens, each read to `span`."""
 
-    def __init__(self, states: Tensor, starts: Tensor, lengths: Tensor, count: int, span: int) -> None:
-        self._states, self._slots = states, lengths[:, None] + torch.arange(count, device=states.device)
+    def __init__(self, states: list[Tensor], starts: Tensor, lengths: Tensor, count: int, span: int) -> None:
+        self._states, self._slots = states, lengths[:, None] + torch.arange(count, device=starts.device)
         self._written = starts[:, None] + self._slots
         # Past its end a sequence repeats its last token, which the mask hides. A neighbour's are never read.
-        self._read = starts[:, None] + torch.arange(span, device=states.device).minimum(self._slots[:, -1:])
+        self._read = starts[:, None] + torch.arange(span, device=starts.device).minimum(self._slots[:, -1:])
 
     def slots(self, count: int) -> Tensor:
         return self._slots

@@ -6,10 +6,11 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from lmkiln.core import residuals
+from lmkiln.core.spec import Spec
 from lmkiln.nn import ops
 from lmkiln.nn.context import Trace
 from lmkiln.nn.layers import Gain, Sublayer
-from lmkiln.spec import Spec
 
 
 class Standard(nn.Module):
@@ -30,12 +31,12 @@ class Standard(nn.Module):
 class Mixer(nn.Module):
     """Moves the stream a gated step towards an attention over earlier layers' outputs."""
 
-    def __init__(self, spec: Spec, sources: int) -> None:
+    def __init__(self, width: int, mixer_width: int, sources: int) -> None:
         super().__init__()
-        self.gate = nn.Parameter(torch.full((1,), -4.0))
+        self.gate = nn.Parameter(torch.full((1,), -4.0))  # nearly closed: the sigmoid is 0.018
         if sources > 1:
-            self.query = nn.Linear(spec.width, spec.mixer_width, bias=False)
-            self.key = nn.Linear(spec.width, spec.mixer_width, bias=False)
+            self.query = nn.Linear(width, mixer_width, bias=False)
+            self.key = nn.Linear(width, mixer_width, bias=False)
 
     def probe(self, x: Tensor) -> Tensor:
         """(Wq x) . (Wk s) = (Wk' Wq x) . s, so one product serves every source s."""
@@ -50,9 +51,15 @@ class Gated(nn.Module):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        self.sources = [spec.earlier_layers(index) for index in range(2 * spec.layers)]
+        wiring = cast(residuals.Gated, spec.wiring)
+        self.sources = [wiring.sources(index) for index in range(len(wiring.sublayers))]
+        self.ends_layer = [wiring.ends_layer(index) for index in range(len(wiring.sublayers))]
         self.mixers = nn.ModuleDict(
-            {str(index): Mixer(spec, count) for index, count in enumerate(self.sources) if count}
+            {
+                str(index): Mixer(spec.width, wiring.mixer_width, count)
+                for index, count in enumerate(self.sources)
+                if count
+            }
         )
 
     def forward(self, x: Tensor, sublayers: Sequence[Sublayer], trace: Trace | None) -> Tensor:
@@ -67,7 +74,7 @@ class Gated(nn.Module):
                     trace.depth_weights[index] = ops.PLAIN.depth_weights(outputs[-count:], probe, 0.0)
                     trace.gates[index] = gate
             x = sublayer(x, onto=stream)
-            if index % 2:
+            if self.ends_layer[index]:
                 outputs.append(x)
         return x
 
@@ -89,8 +96,9 @@ class OverDepth(nn.Module):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        self.spec = spec
-        places = (index for index in range(2 * spec.layers + 1) if spec.depth_sources(index) > 1)
+        wiring = cast(residuals.OverDepth, spec.wiring)
+        self.spec, self.summed = spec, wiring.summed
+        places = (index for index in range(len(wiring.sublayers) + 1) if wiring.sources(index) > 1)
         self.mixers = nn.ModuleDict({str(index): Probe(spec.width) for index in places})
 
     def _mix(self, index: int, sources: Sequence[Tensor], base: Tensor | None, trace: Trace | None) -> Tensor:
@@ -112,7 +120,7 @@ class OverDepth(nn.Module):
         sources = [x]
         for index, sublayer in enumerate(sublayers):
             x = self._mix(index, sources, None, trace)
-            sources.append(sublayer(x, onto=sources.pop() if index % self.spec.block_sublayers else None))
+            sources.append(sublayer(x, onto=sources.pop() if index % self.summed else None))
         return self._mix(len(sublayers), sources, None, trace)
 
 

@@ -2,20 +2,19 @@
 
 import zlib
 from collections.abc import Mapping
-from functools import partial
 from typing import Self, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lmkiln.core.spec import IGNORED, Spec
 from lmkiln.errors import UserError
 from lmkiln.nn import ops
 from lmkiln.nn.context import Context, KeyValueStore, Trace
-from lmkiln.nn.layers import MLP, Attention, Layer, Norm, Parts, Sublayer
+from lmkiln.nn.layers import Layer, Norm, Parts
 from lmkiln.nn.loss import head_loss
 from lmkiln.nn.residuals import RESIDUALS
-from lmkiln.spec import IGNORED, Spec
 
 
 class Transformer(nn.Module):
@@ -24,8 +23,6 @@ class Transformer(nn.Module):
     `plugin` has the classes for the parts that `spec.plugins` names.
     """
 
-    rotary: Tensor | None
-
     def __init__(self, spec: Spec, seed: int | None = None, plugin: Parts | None = None) -> None:
         super().__init__()
         if set(plugin or ()) != set(spec.plugins):
@@ -33,25 +30,18 @@ class Transformer(nn.Module):
                 f"This model's own parts are: {', '.join(spec.plugins) or 'none'}. Loading never runs code by itself, "
                 "so name the file that defines exactly those with --plugin FILE."
             )
-        parts: Parts = {
-            "attention": Attention,
-            "mlp": MLP,
-            "norm": Norm,
-            "residual": RESIDUALS[spec.residual],
-            **(plugin or {}),
-        }
+        plugin = plugin or {}
         self.spec = spec
         self.recompute = False  # activation checkpointing
         self.embed = nn.Embedding.from_pretrained(torch.empty(spec.vocab_size, spec.width), freeze=False)
-        table = None
         if spec.positions == "learned":
             self.positions = nn.Embedding.from_pretrained(torch.empty(spec.context, spec.width), freeze=False)
-        else:
-            table = torch.from_numpy(spec.rotary_table())
-        self.register_buffer("rotary", table, persistent=False)
-        self.layers = nn.ModuleList(Layer(spec, index, parts) for index in range(spec.layers))
-        self.residual = parts["residual"](spec)
-        self.norm = parts["norm"](spec)
+        self._rotary_tables = [f"rotary_{number}" for number in range(len(spec.rotaries))]
+        for name, rotary in zip(self._rotary_tables, spec.rotaries, strict=True):
+            self.register_buffer(name, torch.from_numpy(rotary.table(spec.context)), persistent=False)
+        self.layers = nn.ModuleList(Layer(spec, index, plugin) for index in range(spec.layers))
+        self.residual = plugin.get("residual", RESIDUALS[spec.residual])(spec)
+        self.norm = plugin.get("norm", Norm)(spec)
         if not spec.tied:
             self.head = nn.Linear(spec.width, spec.output_vocab_size, bias=False)
         if not self.embed.weight.is_meta:
@@ -130,26 +120,19 @@ class Transformer(nn.Module):
         x: Tensor = self.embed(tokens) if embeddings is None else embeddings
         time = x.shape[1]
         slots = torch.arange(time, device=x.device)[None] if cache is None else cache.slots(time)
-        context = Context(self.spec.causal, slots, None, segments, cache, trace)
+        context = Context(self.spec.causal, slots, [], segments, cache, trace)
         if positions is None:
             positions = slots if segments is None else slots - context.visible[0]
         self._check_positions(positions)
-        if self.rotary is None:
+        if self.spec.positions == "learned":
             x = x + self.positions(positions)
-        else:
-            context.rotary = self.rotary[positions]
+        context.rotaries = [getattr(self, name)[positions] for name in self._rotary_tables]
         dropout = self.spec.dropout if self.training else 0.0
         if dropout:
             x = ops.current().add(None, x, dropout)
 
-        sublayers = []
-        recompute = self.recompute and self.training
-        for layer in cast(list[Layer], self.layers):
-            attention = partial(layer.attention, context=context)
-            sublayers.append(
-                Sublayer(layer.attention_norm, attention, dropout, recompute, trace.hidden if trace else None)
-            )
-            sublayers.append(Sublayer(layer.mlp_norm, layer.mlp, dropout, recompute, None))
+        layers, recompute = cast(list[Layer], self.layers), self.recompute and self.training
+        sublayers = [sublayer for layer in layers for sublayer in layer.sublayers(context, dropout, recompute)]
         x = self.residual(x, sublayers, trace)
 
         if trace is not None:

@@ -17,7 +17,7 @@ from starlette.exceptions import HTTPException
 
 from lmkiln.errors import UserError
 from lmkiln.server import limits, schemas
-from lmkiln.server.errors import Refusal
+from lmkiln.server.errors import ApiError
 from lmkiln.server.guard import Guard
 from lmkiln.server.schemas import read_body
 from lmkiln.server.service import Service
@@ -30,13 +30,13 @@ def make_app(service: Service) -> FastAPI:
     folders = (files("lmkiln.server") / "static", files("lmkiln.inspection") / "static")
     assets = {file.name: file.read_bytes() for folder in folders for file in folder.iterdir()}
 
-    @app.exception_handler(Refusal)
+    @app.exception_handler(ApiError)
     @app.exception_handler(UserError)
     @app.exception_handler(HTTPException)
     async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
-            error = Refusal(error.status_code, error.detail)
-        return (error if isinstance(error, Refusal) else Refusal(400, str(error))).response()
+            error = ApiError(error.status_code, error.detail)
+        return (error if isinstance(error, ApiError) else ApiError(400, str(error))).response()
 
     @app.get("/")
     async def page() -> Response:
@@ -71,7 +71,7 @@ def make_app(service: Service) -> FastAPI:
     async def model(name: str) -> Response:
         for found in (each for each in service.models() if each["id"] == name):
             return JSONResponse(found)
-        raise Refusal(404, "There is no such model here.", "model", "model_not_found")
+        raise ApiError(404, "There is no such model here.", "model", "model_not_found")
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:

@@ -5,7 +5,7 @@ from typing import Any
 from starlette.responses import JSONResponse
 
 
-class Refusal(Exception):
+class ApiError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
@@ -25,5 +25,5 @@ class Refusal(Exception):
         return JSONResponse(self.body(), self.status, headers)
 
 
-def busy() -> Refusal:
-    return Refusal(429, "The server's queue is full. Try again in a moment.", code="queue_full")
+def busy() -> ApiError:
+    return ApiError(429, "The server's queue is full. Try again in a moment.", code="queue_full")

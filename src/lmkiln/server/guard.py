@@ -8,11 +8,11 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from lmkiln.server.errors import Refusal
+from lmkiln.server.errors import ApiError
 
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'",
-    "X-Content-Type-Options": "nosniff",
+    "X-Content-Type-RunConfig": "nosniff",
     "Referrer-Policy": "no-referrer",
 }
 
@@ -37,13 +37,13 @@ class Guard:
     def _check(self, path: str, headers: Headers) -> None:
         host, origin = headers.get("host", ""), headers.get("origin")
         if not self._is_ours(host):
-            raise Refusal(403, "This Host is not one of the server's names. Add it with --allow-host.")
+            raise ApiError(403, "This Host is not one of the server's names. Add it with --allow-host.")
         if origin is not None and origin.lower() not in (f"http://{host}".lower(), f"https://{host}".lower()):
-            raise Refusal(403, "Requests from other sites' pages are refused.")
+            raise ApiError(403, "Requests from other sites' pages are refused.")
         if self._key and path not in ("/", "/health") and not path.startswith("/static/"):
             scheme, _, given = headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not hmac.compare_digest(given.encode("latin-1"), self._key.encode()):
-                raise Refusal(
+                raise ApiError(
                     401, "Send the API key as the header `Authorization: Bearer KEY`.", code="invalid_api_key"
                 )
 
@@ -59,6 +59,6 @@ class Guard:
 
         try:
             self._check(scope["path"], Headers(scope=scope))
-        except Refusal as refusal:
+        except ApiError as refusal:
             return await refusal.response()(scope, receive, send_with_headers)
         return await self._app(scope, receive, send_with_headers)

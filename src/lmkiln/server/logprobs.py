@@ -7,8 +7,8 @@ from itertools import chain, islice
 from math import isnan
 from typing import Any, NamedTuple
 
+from lmkiln.core.tokenizer import Tokenizer
 from lmkiln.engine.logprobs import Logprobs, TokenScore
-from lmkiln.tokenizer import Tokenizer
 
 _ITEMS_AT_ONCE = 64  # about 2 ms of work, with 20 alternatives to each
 

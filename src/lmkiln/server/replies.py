@@ -15,7 +15,7 @@ from lmkiln.engine.logprobs import Logprobs
 from lmkiln.engine.request import Request
 from lmkiln.errors import UserError
 from lmkiln.server.driver import Ticket
-from lmkiln.server.errors import Refusal
+from lmkiln.server.errors import ApiError
 from lmkiln.server.logprobs import LogprobWriter, Span, json_parts
 
 _PART_CHARACTERS = 1 << 15  # after this much of a reply, other clients get a turn
@@ -119,11 +119,11 @@ class Reply(Response):
                     break
         await send({"type": "http.response.body", "body": waiting.encode(), "more_body": not last})
 
-    def _failure(self) -> Refusal | None:
+    def _failure(self) -> ApiError | None:
         error = next((choice.request.error for choice in self._choices if choice.request.error), None)
         if error is None:
             return None
-        return Refusal(
+        return ApiError(
             500, str(error) if isinstance(error, UserError) else f"The engine failed: {type(error).__name__}."
         )
 

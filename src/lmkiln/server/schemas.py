@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from lmkiln.model import MOST_LOGPROBS
 from lmkiln.server import limits
-from lmkiln.server.errors import Refusal
+from lmkiln.server.errors import ApiError
 
 Tokens = Annotated[int, Field(ge=0, le=limits.NEW_TOKENS)] | None
 Alternatives = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)] | None
@@ -49,7 +49,7 @@ class Body(BaseModel):
     def ignored(self) -> list[str]:
         """The fields that we do not know and that are taken to be harmless. Any other is refused."""
         if len(self.model_extra or ()) > limits.UNKNOWN_FIELDS:
-            raise Refusal(400, f"The body has over {limits.UNKNOWN_FIELDS} unknown fields.")
+            raise ApiError(400, f"The body has over {limits.UNKNOWN_FIELDS} unknown fields.")
         names = []
         for name, value in (self.model_extra or {}).items():
             if value is None or _HARMLESS.fullmatch(name) or value in _NEUTRAL.get(name, ()):
@@ -58,7 +58,7 @@ class Body(BaseModel):
             close = get_close_matches(name.lower(), type(self).model_fields, n=1, cutoff=0.8)
             if close or name in _NEUTRAL or _STEERING.search(name.lower()) or not self.takes_unknown:
                 hint = f" Did you mean {close[0]}?" if close else ""
-                raise Refusal(400, f"The parameter {name} is not supported.{hint}", name, "unsupported_parameter")
+                raise ApiError(400, f"The parameter {name} is not supported.{hint}", name, "unsupported_parameter")
             names.append(name)
         return names
 
@@ -108,7 +108,9 @@ class Turn(BaseModel):
         parts = self.content if isinstance(self.content, list) else [{"type": "text", "text": self.content or ""}]
         for part in parts:
             if part.get("type") != "text" or not isinstance(part.get("text"), str):
-                raise Refusal(400, f"Only parts of text are supported, not {str(part.get('type'))[:40]!r}.", "messages")
+                raise ApiError(
+                    400, f"Only parts of text are supported, not {str(part.get('type'))[:40]!r}.", "messages"
+                )
         return self.model_dump(include={"name", "reasoning_content"}, exclude_none=True) | {
             "role": "system" if self.role == "developer" else self.role,
             "content": "".join(part["text"] for part in parts),
@@ -155,7 +157,7 @@ Parsed = TypeVar("Parsed", bound=Body)
 
 
 async def read_body(request: Request, kind: type[Parsed]) -> Parsed:
-    too_large = Refusal(413, f"The request's body is over {limits.BODY_BYTES >> 20} MiB.")
+    too_large = ApiError(413, f"The request's body is over {limits.BODY_BYTES >> 20} MiB.")
     if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES:
         raise too_large
     data = bytearray()
@@ -167,11 +169,11 @@ async def read_body(request: Request, kind: type[Parsed]) -> Parsed:
                     raise too_large
         body = kind.model_validate_json(data)
     except (TimeoutError, ClientDisconnect):
-        raise Refusal(408, "The request's body did not arrive.") from None
+        raise ApiError(408, "The request's body did not arrive.") from None
     except ValidationError as error:
         problem = error.errors(include_input=False, include_url=False)[0]
         param = str(problem["loc"][0]) if problem["loc"] else None
-        raise Refusal(400, f"{param or 'The body'}: {problem['msg']}.", param) from None
+        raise ApiError(400, f"{param or 'The body'}: {problem['msg']}.", param) from None
     body.ignored()
     return body
 

@@ -10,18 +10,18 @@ from anyio import CapacityLimiter, move_on_after, to_thread
 from pydantic_core import to_json
 from starlette.responses import Response
 
-from lmkiln.checkpoint import curve, read_metrics
+from lmkiln.core.checkpoint import curve, read_metrics
+from lmkiln.core.tokenizer import CHARACTERS_PER_TOKEN
 from lmkiln.formats import model_card
 from lmkiln.match.faq import Faq
 from lmkiln.model import Model
 from lmkiln.server import limits, schemas
 from lmkiln.server.driver import Driver
-from lmkiln.server.errors import Refusal, busy
+from lmkiln.server.errors import ApiError, busy
+from lmkiln.server.generation import GenerationJob
 from lmkiln.server.logprobs import LogprobWriter
 from lmkiln.server.metrics import Metrics
 from lmkiln.server.replies import Reply
-from lmkiln.server.writing import Order
-from lmkiln.tokenizer import CHARACTERS_PER_TOKEN
 
 Result = TypeVar("Result")
 
@@ -73,20 +73,20 @@ class Service:
 
     def _writer(self) -> Model:
         if self.model is None or self.driver is None:
-            raise Refusal(400, "This server has no model that writes text.", "model")
+            raise ApiError(400, "This server has no model that writes text.", "model")
         return self.model
 
     def tokenizer_info(self) -> dict[str, str | None]:
         """This and the next two are as in vLLM. lm-eval looks for them, and then needs no tokenizer of its own."""
         tokenizer = self._writer().tokenizer
-        return {"eos_token": None, "chat_template": tokenizer.markers.chat_template, **tokenizer.named_markers()}
+        return {"eos_token": None, "chat_template": tokenizer.special_tokens.chat_template, **tokenizer.named_tokens()}
 
     async def tokenize(self, body: schemas.Tokenizing) -> Response:
         model = self._writer()
 
         def work() -> dict[str, Any]:
             encode = model.tokenizer.encode_prompt if body.add_special_tokens else model.tokenizer.encode
-            tokens = encode(body.prompt, markers=True)
+            tokens = encode(body.prompt, special=True)
             return {"count": len(tokens), "max_model_len": model.spec.context, "tokens": tokens}
 
         return await self._answer(work)
@@ -94,7 +94,7 @@ class Service:
     async def detokenize(self, body: schemas.Detokenizing) -> Response:
         model = self._writer()
         return await self._answer(
-            lambda: {"prompt": model.tokenizer.decode(body.tokens and model.prompt_tokens(body.tokens), markers=True)}
+            lambda: {"prompt": model.tokenizer.decode(body.tokens and model.prompt_tokens(body.tokens), special=True)}
         )
 
     def models(self) -> list[dict[str, Any]]:
@@ -110,7 +110,7 @@ class Service:
         return {
             "name": shown.short_name if shown else "Questions and answers",
             "writes": self.driver is not None,
-            "chats": bool(model and self.driver and model.tokenizer.markers.chat_template),
+            "chats": bool(model and self.driver and model.tokenizer.special_tokens.chat_template),
             "embeds": self.embedder is not None,
             "inspects": model is not None,
             "questions": None if self.faq is None else len(self.faq),
@@ -121,16 +121,16 @@ class Service:
 
     async def write(self, body: schemas.Completion | schemas.Chat) -> Reply:
         model, started = self._writer(), time.monotonic()
-        order = Order(model, body)
+        job = GenerationJob(model, body)
         assert self.driver is not None
-        self.driver.check_room(order.sequences)
-        choices, prompt_tokens = order.prepare() if order.quick else await self._compute(order.prepare)
+        self.driver.check_room(job.sequences)
+        choices, prompt_tokens = job.prepare() if job.quick else await self._compute(job.prepare)
         return Reply(
             self.driver.submit([choice.request for choice in choices], bool(body.stream)),
             choices,
             model=model.short_name,
-            chat=order.chat,
-            logprobs=None if order.logprobs is None else LogprobWriter(model.tokenizer),
+            chat=job.chat,
+            logprobs=None if job.logprobs is None else LogprobWriter(model.tokenizer),
             prompt_tokens=prompt_tokens,
             stream_usage=bool(body.stream_options and body.stream_options.include_usage),
             notes=_notes(body),
@@ -140,13 +140,13 @@ class Service:
     async def embed(self, body: schemas.Embeddings) -> Response:
         embedder, texts = self._models.get(body.model or "", self.embedder), schemas.as_list(body.input)
         if embedder is None:
-            raise Refusal(400, "This server has no model to embed with.", "model")
+            raise ApiError(400, "This server has no model to embed with.", "model")
         if not 0 < len(texts) <= limits.TEXTS:
-            raise Refusal(400, f"input must hold 1 to {limits.TEXTS} texts.", "input")
+            raise ApiError(400, f"input must hold 1 to {limits.TEXTS} texts.", "input")
         if body.dimensions not in (None, embedder.dimensions):
-            raise Refusal(400, f"This model's vectors have {embedder.dimensions} dimensions.", "dimensions")
+            raise ApiError(400, f"This model's vectors have {embedder.dimensions} dimensions.", "dimensions")
         if not (isinstance(texts[0], str) or body.own_token_ids):
-            raise Refusal(400, _FOREIGN_IDS, "input")
+            raise ApiError(400, _FOREIGN_IDS, "input")
 
         def work() -> dict[str, Any]:
             vectors, count = embedder.embed_and_count(texts, normalize=True, prompt_name=body.prompt_name)
@@ -168,7 +168,7 @@ class Service:
 
     async def match(self, body: schemas.Matching) -> Response:
         if (faq := self.faq) is None:
-            raise Refusal(400, "This server has no sheet to match against. Start it with --faq FILE.")
+            raise ApiError(400, "This server has no sheet to match against. Start it with --faq FILE.")
         query, top = body.query, body.top
         return await self._answer(
             lambda: faq.match(query, top) if isinstance(query, str) else {"results": faq.match(query, top)}
@@ -176,10 +176,10 @@ class Service:
 
     async def attention(self, body: schemas.Attention) -> Response:
         if (model := self.model) is None:
-            raise Refusal(400, "This server has no model to look inside.")
+            raise ApiError(400, "This server has no model to look inside.")
         tokens = model.prompt_tokens(body.text[: CHARACTERS_PER_TOKEN * limits.INSPECTED_TOKENS + 1])
         if len(tokens) > limits.INSPECTED_TOKENS or len(body.text) > CHARACTERS_PER_TOKEN * limits.INSPECTED_TOKENS:
-            raise Refusal(400, f"The text may have at most {limits.INSPECTED_TOKENS} tokens.", "text")
+            raise ApiError(400, f"The text may have at most {limits.INSPECTED_TOKENS} tokens.", "text")
         return await self._answer(lambda: model.inspect(tokens).payload(), self._inspecting)
 
 

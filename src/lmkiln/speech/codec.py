@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from lmkiln.checkpoint import read_json
+from lmkiln.core.checkpoint import read_json
+from lmkiln.core.weights import Weights
 from lmkiln.errors import UserError, reading
 from lmkiln.formats import hub
 from lmkiln.formats.huggingface import read_weights
-from lmkiln.weights import Weights
 
 
 class Codec:

@@ -8,17 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from lmkiln.checkpoint import Checkpoint, Manifest, read_json
+from lmkiln.core.checkpoint import Checkpoint, Manifest, read_json
+from lmkiln.core.presets import make_spec
+from lmkiln.core.tokenizer import Tokenizer
+from lmkiln.core.weights import Weights
 from lmkiln.errors import UserError, reading
-from lmkiln.formats import hub, names
+from lmkiln.formats import hub
 from lmkiln.formats.huggingface import read_weights
+from lmkiln.formats.layout import Layout
+from lmkiln.formats.preset_layouts import BARK, NANOGPT
 from lmkiln.formats.settings import Settings
 from lmkiln.formats.torch_files import open_torch_files, unwrapped
-from lmkiln.presets import make_spec
 from lmkiln.speech.codec import Codec, open_codec, stored_codec
 from lmkiln.speech.stages import CODEBOOKS, NEEDS
-from lmkiln.tokenizer import Tokenizer
-from lmkiln.weights import Weights
 
 _TEXT_TOKENIZER = "google-bert/bert-base-multilingual-cased"
 _CODEC = "facebook/encodec_24khz"
@@ -54,7 +56,7 @@ def open_bark(name: str, codec: str | None = None) -> BarkFiles:
                 stage: (everything.under(f"{prefix}."), config[f"{prefix}_config"]["num_heads"])
                 for stage, (prefix, _) in _STAGES.items()
             }
-            layout, tables = names.BARK, "input_embeds_layers"
+            layout, tables = BARK, "input_embeds_layers"
             opener = (
                 (lambda: open_codec(codec))
                 if codec
@@ -62,7 +64,7 @@ def open_bark(name: str, codec: str | None = None) -> BarkFiles:
             )
         else:
             parts = {stage: _suno_file(folder, file) for stage, (_, file) in _STAGES.items()}
-            layout, tables, opener = names.NANOGPT, "transformer.wtes", lambda: open_codec(codec or _CODEC)
+            layout, tables, opener = NANOGPT, "transformer.wtes", lambda: open_codec(codec or _CODEC)
         tokenizer = Tokenizer.from_file(local if local.exists() else hub.fetch_file(_TEXT_TOKENIZER, "tokenizer.json"))
         fine, heads = _stacked_tables(parts["fine"][0], layout, tables, name)
         parts["fine"] = fine, parts["fine"][1]
@@ -78,7 +80,7 @@ def _suno_file(folder: Path, name: str) -> tuple[Weights, int]:
     return unwrapped(weights), arguments["n_head"]
 
 
-def _stacked_tables(theirs: Weights, layout: names.Layout, tables: str, source: str) -> tuple[Weights, np.ndarray]:
+def _stacked_tables(theirs: Weights, layout: Layout, tables: str, source: str) -> tuple[Weights, np.ndarray]:
     """The fine model's table for each codebook as one, and its heads. Of a tied pair, a file may hold only one."""
 
     def either(*choices: str) -> str:
@@ -97,9 +99,7 @@ def _stacked_tables(theirs: Weights, layout: names.Layout, tables: str, source: 
     return Weights(shapes | {stacked: (CODEBOOKS * rows, width)}, read, theirs.identity), heads
 
 
-def _stage(
-    stage: str, theirs: Weights, heads: int, layout: names.Layout, tokenizer: Tokenizer, name: str
-) -> Checkpoint:
+def _stage(stage: str, theirs: Weights, heads: int, layout: Layout, tokenizer: Tokenizer, name: str) -> Checkpoint:
     source, fine = f"{name} ({stage})", stage == "fine"
 
     def shape(module: str) -> tuple[int, ...]:

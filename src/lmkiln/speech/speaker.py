@@ -8,19 +8,19 @@ from os import PathLike
 
 import numpy as np
 
-from lmkiln import storage
+from lmkiln.core.sampling import Sampling
+from lmkiln.engine.runtime import Runtime
 from lmkiln.engine.sampler import Sampler, Workspace
 from lmkiln.errors import UserError
-from lmkiln.progress import Update, progress_bar
-from lmkiln.runtime import Runtime
-from lmkiln.sampling import Sampling
 from lmkiln.speech import sentences, stages
 from lmkiln.speech.files import BarkFiles
 from lmkiln.speech.stages import Voice
 from lmkiln.speech.voices import open_voice
+from lmkiln.system import storage
+from lmkiln.system.progress import Update, progress_bar
 
 MOST_CHARACTERS = 100_000
-_PAUSE_SECONDS = 0.2
+_PAUSE_SECONDS = 0.2  # between two sentences
 _STAGE_SHARES = {"semantic": (0.0, 0.15), "coarse": (0.15, 0.85), "fine": (0.85, 1.0)}  # of the time
 
 

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lmkiln.engine.prefixes import shared_length
+from lmkiln.core.executor import Chunk, Executor, KVCache
+from lmkiln.engine.prefix_cache import shared_length
 from lmkiln.engine.sampler import log_normalisers
-from lmkiln.executor import Chunk, Executor, SequenceCache
 
+# All of these are Bark's own, as its generation config gives them.
 SEMANTIC_SIZE, CODEBOOK_SIZE, CODEBOOKS = 10_000, 1024, 8
 TEXT_TOKENS, SEMANTIC_STEPS = 256, 768
 _TEXT_OFFSET, _TEXT_PAD, _SEMANTIC_START = 10_048, 129_595, 129_599
@@ -40,7 +41,7 @@ class Voice(NamedTuple):
 SILENT = Voice(np.zeros(0, np.int64), np.zeros((2, 0), np.int64), np.zeros((CODEBOOKS, 0), np.int64))
 
 
-def _next_logits(executor: Executor, cache: SequenceCache, inputs: Sequence[int] | np.ndarray) -> np.ndarray:
+def _next_logits(executor: Executor, cache: KVCache, inputs: Sequence[int] | np.ndarray) -> np.ndarray:
     for start in range(0, len(inputs), executor.max_rows):
         last = start + executor.max_rows >= len(inputs)
         logits = executor.run([Chunk(inputs[start : start + executor.max_rows], cache, int(last))])
@@ -90,7 +91,8 @@ def coarse(executor: Executor, meaning: np.ndarray, voice: Voice, draw: Draw, re
         if step % _COARSE_STRIDE == 0:
             start = max(0, heard + round(step / _COARSE_PER_SEMANTIC) - _SEMANTIC_HISTORY)
             rebuilt = [*_padded(source[start:], _COARSE_PAD), _COARSE_START, *tokens[-_COARSE_HISTORY:]]
-            cache.length, window = min(cache.length, shared_length(window, rebuilt), len(rebuilt) - 1), rebuilt
+            cache.trim(min(shared_length(window, rebuilt), len(rebuilt) - 1))
+            window = rebuilt
         first = int(offsets[step % 2])
         tokens.append(
             first + draw(_next_logits(executor, cache, window[cache.length :])[first : first + CODEBOOK_SIZE])

@@ -7,15 +7,15 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_validator
 
-from lmkiln import storage
-from lmkiln.checkpoint import Result
+from lmkiln.core.checkpoint import Result
+from lmkiln.core.presets import make_spec
+from lmkiln.core.spec import Spec
 from lmkiln.errors import UserError, validated
-from lmkiln.presets import make_spec
-from lmkiln.spec import Spec
 from lmkiln.study.statistics import MOST_SEEDS
-from lmkiln.training.job import DataPlan
-from lmkiln.training.memory import Machine
-from lmkiln.training.plan import Brief, choose_settings
+from lmkiln.system import storage
+from lmkiln.training.machine import Machine
+from lmkiln.training.plan import DataSettings
+from lmkiln.training.planner import Planner
 from lmkiln.training.settings import TrainSettings, normalise_keys
 
 FORMAT_VERSION = 1
@@ -91,7 +91,7 @@ class Design(BaseModel):
     format_version: int = FORMAT_VERSION
     asked: dict[str, str]
     fingerprint: str
-    data: DataPlan
+    data: DataSettings
     data_tokens: PositiveInt
     machine: Machine
     preset: str
@@ -121,9 +121,9 @@ class Design(BaseModel):
             given["steps"] = max(1, round(given["steps"] * tokens / (given["batch_size"] * length)))
         preset = variant.preset or self.preset
         # The rule sees the common architecture, so that no variant gets other rates or regularisation by accident.
-        brief = Brief(self.machine, given.get("seconds"), preset, {}, given).fixing(sequence_length=length)
-        chosen = choose_settings(
-            brief, common.model_copy(update={"context": spec.context}), self.data_tokens, short_start=False
+        planner = Planner(self.machine, given.get("seconds"), preset, {}, given).fixing(sequence_length=length)
+        chosen = planner.settings(
+            common.model_copy(update={"context": spec.context}), self.data_tokens, short_start=False
         )
         fixed: Mapping[str, Any] = {
             "seed": given.get("seed", 0) + (_SWEEP_SEED if seed is None else seed),

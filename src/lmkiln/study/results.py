@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from statistics import fmean, median
 from typing import Any
 
-from lmkiln.progress import counted, duration, quantity
 from lmkiln.study.design import Score
 from lmkiln.study.statistics import ALPHA, MOST_SEEDS, paired
 from lmkiln.study.study import Run, Study
+from lmkiln.system.progress import counted, duration, quantity
 
 COLUMNS = (
     "variant",

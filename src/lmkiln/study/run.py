@@ -5,21 +5,21 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from lmkiln import storage
-from lmkiln.data.sources import as_list
 from lmkiln.errors import UserError
+from lmkiln.readers.sources import as_list
 from lmkiln.study import report
 from lmkiln.study.design import Variant
 from lmkiln.study.results import summarise
 from lmkiln.study.statistics import MOST_SEEDS
 from lmkiln.study.study import DESIGN, Study
-from lmkiln.training.folder import claimed
-from lmkiln.training.options import Options
+from lmkiln.system import storage
+from lmkiln.training.config import RunConfig
+from lmkiln.training.state import claimed
 
 log = logging.getLogger(__name__)
 
 
-def compare(options: Options, variants: Sequence[str], seeds: int | None, sweep: Sequence[float]) -> dict[str, Any]:
+def compare(options: RunConfig, variants: Sequence[str], seeds: int | None, sweep: Sequence[float]) -> dict[str, Any]:
     parsed = [Variant.parse(text) for text in ([variants] if isinstance(variants, str) else variants)]
     if seeds is not None and not 1 <= seeds <= MOST_SEEDS:
         raise UserError(f"--seeds must be from 1 to {MOST_SEEDS}.")
@@ -40,7 +40,7 @@ def compare(options: Options, variants: Sequence[str], seeds: int | None, sweep:
     return summary
 
 
-def _data_arguments(options: Options) -> list[str]:
+def _data_arguments(options: RunConfig) -> list[str]:
     def listed(paths: Any) -> list[str]:
         return list(map(str, as_list(paths or ())))
 

@@ -10,7 +10,7 @@ Verdict = Literal["baseline", "better", "worse", "inconclusive"]
 
 ALPHA = 0.05  # the chance that a study of variants with no effect claims any
 MOST_SEEDS = 1000
-_POWER = 0.8
+_POWER = 0.8  # the customary chance of finding an effect of the size that was seen
 
 
 class Difference(NamedTuple):

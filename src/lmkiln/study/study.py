@@ -6,30 +6,31 @@ from contextlib import closing
 from functools import partial
 from typing import NamedTuple
 
-from lmkiln import checkpoint, storage
-from lmkiln.data.sheets import holds_conversations
+from lmkiln.core import checkpoint
+from lmkiln.core.presets import DEFAULT_PRESET
+from lmkiln.core.spec import Spec
+from lmkiln.core.tokenizer import Tokenizer
 from lmkiln.errors import UserError, validated
 from lmkiln.formats import open_tokenizer
-from lmkiln.hardware import resolve_threads
 from lmkiln.nn.devices import fast_precision, resolve_device
 from lmkiln.nn.plugins import load_plugin, with_plugin
-from lmkiln.presets import DEFAULT_PRESET
-from lmkiln.progress import counted, quantity
-from lmkiln.spec import Spec
+from lmkiln.readers.sheets import holds_conversations
 from lmkiln.study.design import FORMAT_VERSION, LADDER, SHAPE, Design, Score, Variant
 from lmkiln.study.runner import Job
 from lmkiln.study.workers import run_jobs
+from lmkiln.system import storage
+from lmkiln.system.hardware import resolve_threads
+from lmkiln.system.progress import counted, quantity
 from lmkiln.training import machine
-from lmkiln.training.job import Record, Start
-from lmkiln.training.options import Options
-from lmkiln.training.plan import Brief
-from lmkiln.training.ranks import Ranks
-from lmkiln.training.text_task import TextTask
+from lmkiln.training.config import RunConfig
+from lmkiln.training.distributed import World
+from lmkiln.training.planner import Planner
+from lmkiln.training.tasks.text import TextTask
 
 log = logging.getLogger(__name__)
 
 DESIGN = "study.json"
-DEFAULT_SECONDS, DEFAULT_SEEDS = 30.0, 5
+DEFAULT_SECONDS, DEFAULT_SEEDS = 30.0, 5  # a study of two variants then takes about six minutes
 SCALING_SEEDS = 2  # for these, the baseline also runs on half the budget
 _TUNING_PART = 1 / 3  # of the held-out text, for a sweep to choose on
 
@@ -42,13 +43,14 @@ class Run(NamedTuple):
 
     @property
     def name(self) -> str:
-        last = f"sweep-{self.rate:g}" if self.seed is None else f"seed-{self.seed}{'-half' * (self.share != 1)}"
-        return f"{self.variant.name}/{last}"
+        if self.seed is None:
+            return f"{self.variant.name}/sweep-{self.rate:g}"
+        return f"{self.variant.name}/seed-{self.seed}{'' if self.share == 1 else '-half'}"
 
 
 class Study:
     def __init__(
-        self, options: Options, variants: Sequence[Variant], seeds: int | None, sweep: Sequence[float]
+        self, options: RunConfig, variants: Sequence[Variant], seeds: int | None, sweep: Sequence[float]
     ) -> None:
         self.folder, self._options = options.out, options
         self._source, self._validation = options.sources()
@@ -76,24 +78,26 @@ class Study:
         if not given.get("steps"):
             given.setdefault("seconds", DEFAULT_SECONDS)
         precision = given.get("precision") or fast_precision(self._device)
-        described = machine.describe(self._device, precision, self._threads, Ranks(), timed="seconds" in given)
-        brief = Brief(
+        described = machine.describe(self._device, precision, self._threads, World(), timed="seconds" in given)
+        planner = Planner(
             described,
             given.get("seconds"),
             options.preset or DEFAULT_PRESET,
             options.model,
             given,
             options.size,
-            LADDER,
+            tokenizer=open_tokenizer(options.tokenizer) if options.tokenizer else None,
+            ladder=LADDER,
         )
-        plan = self._task.plan(brief, Start(tokenizer=open_tokenizer(options.tokenizer) if options.tokenizer else None))
+        plan = self._task.plan(planner)
+        self._task.prepare(plan)
         design = Design(
             asked=options.asked(),
             fingerprint=self._task.fingerprint,
             data=plan.data,
-            data_tokens=self._task.load(plan).batches.size,
+            data_tokens=self._task.batches.size,
             machine=described,
-            preset=brief.preset,
+            preset=planner.preset,
             model=dict(options.model) | plan.manifest.model.model_dump(include=set(SHAPE)),
             train=given | {"batch_size": plan.settings.batch_size},
             sweep=sorted(set(sweep)),
@@ -186,25 +190,17 @@ class Study:
                     tokenizer, self._task.train_tokenizer(spec.vocab_size, design.data.read_limit).to_json()
                 )
         settings = design.settings(run.variant, run.seed, run.rate, run.share)
-        brief = Brief(design.machine, settings.seconds, design.preset, {}, settings.model_dump())
-        record = Record(
-            task=self._task.name,
-            preset=run.variant.preset or design.preset,
-            device=design.machine.device,
-            asked=design.asked,
-            fingerprint=design.fingerprint,
-            planned_tokens=brief.tokens(spec),
-            data=design.data,
-            settings=settings,
-        )
+        preset = run.variant.preset or design.preset
+        planner = Planner(design.machine, settings.seconds, preset, train=settings.model_dump(), asked=design.asked)
+        opened = Tokenizer.from_file(tokenizer)
+        plan = planner.plan(self._task, planner.manifest(spec, opened), opened, settings, design.data)
         part = (0, 1) if not design.sweep else (0, _TUNING_PART) if run.seed is None else (_TUNING_PART, 1)
         return Job(
             folder=self.folder / "runs" / run.name,
             source=self._source,
             validation=self._validation,
             tokenizer=tokenizer,
-            spec=spec,
-            record=record,
+            manifest=plan.stored(),
             plugin=run.variant.plugin,
             part=part,
             device=device,

@@ -21,9 +21,9 @@ from typing import Any
 import torch
 
 from lmkiln.errors import UserError
-from lmkiln.processes import python_module
 from lmkiln.study import runner
 from lmkiln.study.runner import Job
+from lmkiln.system.processes import python_module
 
 
 def run_jobs(

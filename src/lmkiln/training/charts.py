@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
-from lmkiln import storage
-from lmkiln.checkpoint import Metric, curve
+from lmkiln.core.checkpoint import Metric, curve
+from lmkiln.system import storage
 
 
 def start_importing() -> None:

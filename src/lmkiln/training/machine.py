@@ -1,22 +1,33 @@
 """What the device can do, as far as planning needs to know."""
 
 import time
+from dataclasses import dataclass
 from math import log2
 
 import torch
+from pydantic import PositiveFloat, PositiveInt
 
-from lmkiln.hardware import usable_memory
 from lmkiln.nn.devices import DTYPES, cpu_threads
-from lmkiln.training.memory import Machine
-from lmkiln.training.ranks import Ranks
+from lmkiln.system.hardware import usable_memory
+from lmkiln.training.distributed import World
 
 
-def describe(device: torch.device, precision: str, threads: int, ranks: Ranks, timed: bool) -> Machine:
-    memory = usable_memory() // ranks.local_count
+@dataclass(frozen=True)
+class Machine:
+    device: str
+    precision: str
+    threads: PositiveInt
+    ranks: PositiveInt  # processes
+    memory: int
+    peak_flops: PositiveFloat | None  # of one process; None when no setting may depend on a timing
+
+
+def describe(device: torch.device, precision: str, threads: int, world: World, timed: bool) -> Machine:
+    memory = usable_memory() // world.local_count
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory
     peak = _peak_flops(device, precision, threads) if timed else None
-    return Machine(device.type, precision, threads, ranks.count, memory, peak)
+    return Machine(device.type, precision, threads, world.count, memory, peak)
 
 
 def _peak_flops(device: torch.device, precision: str, threads: int) -> float:

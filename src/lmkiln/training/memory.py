@@ -1,30 +1,18 @@
 """Fitting a batch to the machine: threads, micro-batches, and recomputing in place of keeping."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from pydantic import PositiveFloat, PositiveInt
-
+from lmkiln.core.spec import Spec
 from lmkiln.errors import UserError
-from lmkiln.progress import quantity
-from lmkiln.spec import Spec
+from lmkiln.system.progress import quantity
+from lmkiln.training.machine import Machine
 
 _MOST_WORKERS = 4  # more would queue for Python's lock
 _WORKER_TOKENS = 512  # fewer would not keep one busy
 _CACHED_TOKENS = 2048  # for each thread: past the size of its caches, a larger micro-batch is only slower
-_USABLE_SHARE = 0.8
-_RUNTIME_BYTES = 1 << 30
-
-
-@dataclass(frozen=True)
-class Machine:
-    device: str
-    precision: str
-    threads: PositiveInt
-    ranks: PositiveInt
-    memory: int
-    peak_flops: PositiveFloat | None  # of one process; None when no setting may depend on a timing
+_USABLE_SHARE = 0.8  # a margin for the allocator's gaps, and for what the estimate below leaves out
+_RUNTIME_BYTES = 1 << 30  # for Python, torch and the data; a small run's whole peak is about half of this
 
 
 def fit_batch(
@@ -45,7 +33,9 @@ def fit_batch(
     # Weights and their 16-bit copies; two moments, gradients, and what saving them takes.
     fixed = 6 * total + (16 + 4 * workers) * trained + _RUNTIME_BYTES
     value_bytes = 4 if machine.precision == "f32" else 2
-    layer = value_bytes * (2 * sum(spec.qkv_widths) + 2 * spec.up_width + 2 * spec.width) + 12 * spec.width
+    # What the widest layer keeps of a token for the backward pass: its projections, and the float32 residual stream.
+    projections = max(sum(block.mixer.qkv_widths) + block.mlp.up_width for block in spec.blocks)
+    layer = 2 * value_bytes * (projections + spec.width) + 12 * spec.width
 
     def sequence_bytes(tokens: int, recompute: bool) -> int:
         # On a GPU, packed examples need a mask, which the layers share. mps has no fused attention to learn

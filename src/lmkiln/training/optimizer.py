@@ -15,6 +15,7 @@ from lmkiln.training.settings import TrainSettings
 # few hundredths of the largest up to about 1; two more steps for the rest cost more time than they gain.
 _POLAR_STEPS = ((3.8917, -2.7725, 0.5061), (3.2858, -2.3681, 0.4645), (2.3465, -1.7098, 0.4232))
 _NEGLIGIBLE = 1e-16  # of a Gram matrix, whose norm would underflow not far below
+# Both are below the usual 0.95 and 0.999: a run of a few hundred steps cannot afford a long memory.
 _MOMENTUM = 0.9
 _ADAM_BETAS = (0.9, 0.99)
 _TABLE_RATES = {"model.embed.weight": 2.0, "model.head.weight": 0.5}  # times adam_lr, where they are apart

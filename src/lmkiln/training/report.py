@@ -8,31 +8,32 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lmkiln.checkpoint import Metric
+from lmkiln.core.checkpoint import Metric
 from lmkiln.errors import UserError
-from lmkiln.progress import counted, duration, quantity
-from lmkiln.training.job import Material, Plan, Record
-from lmkiln.training.learner import Learner
-from lmkiln.training.loop import Loop
+from lmkiln.system.progress import counted, duration, quantity
+from lmkiln.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 
-def announce(record: Record, plan: Plan, material: Material, learner: Learner, threads: int) -> None:
-    spec, settings, ranks = plan.manifest.model, plan.settings, learner.ranks
-    origin = record.preset or f"from {record.asked['base']}" + f" with LoRA of rank {record.lora}" * bool(record.lora)
-    where = counted(threads, "CPU thread") if learner.device.type == "cpu" else str(learner.device)
+def announce(trainer: Trainer, threads: int) -> None:
+    plan, runner = trainer.plan, trainer.runner
+    spec, settings = plan.spec, plan.settings
+    origin = plan.preset or f"from {plan.asked['base']}"
+    if plan.lora:
+        origin += f" with LoRA of rank {plan.lora}"
+    where = counted(threads, "CPU thread") if runner.device.type == "cpu" else str(runner.device)
+    if runner.world.count > 1:
+        where += f" in each of {runner.world.count} processes"
     budget = duration(settings.seconds) if settings.seconds else counted(settings.steps or 0, "step")
-    log.info(f"Data      {material.summary}")
+    log.info(f"Data      {trainer.task.summary}")
     log.info(
-        f"Model     {origin}, {quantity(spec.num_parameters())} parameters: "
-        f"{counted(spec.layers, 'layer')}, "
-        f"width {spec.width}, {counted(spec.heads, 'head')}, "
-        f"context {spec.context}, vocabulary {spec.vocab_size}"
+        f"Model     {origin}, {quantity(spec.num_parameters())} parameters: {counted(spec.layers, 'layer')}, "
+        f"width {spec.width}, {counted(spec.heads, 'head')}, context {spec.context}, vocabulary {spec.vocab_size}"
     )
     log.info(
-        f"Training  {budget} on {where}{f' in each of {ranks.count} processes' * (ranks.count > 1)}, "
-        f"{settings.precision}; batches of {settings.batch_size} x {settings.sequence_length or spec.context} tokens"
+        f"Training  {budget} on {where}, {settings.precision}; "
+        f"batches of {settings.batch_size} x {plan.sequence_length} tokens"
     )
     rates = (
         f"Muon at {settings.lr:g}, AdamW at {settings.adam_lr:g}"
@@ -45,29 +46,29 @@ def announce(record: Record, plan: Plan, material: Material, learner: Learner, t
     )
 
 
-def conclude(loop: Loop, material: Material, share: float) -> dict[str, Any]:
-    """The figures of a finished run. `share` of the data was prepared. Every process must call it."""
-    state, settings = loop.state, loop.learner.settings
-    result: dict[str, Any] = {"parameters": loop.learner.objective.model.spec.num_parameters()}
+def conclude(trainer: Trainer) -> dict[str, Any]:
+    """The figures of a finished run. Every process must call it."""
+    state, settings, task = trainer.state, trainer.plan.settings, trainer.task
+    result: dict[str, Any] = {"parameters": trainer.plan.spec.num_parameters()}
     result |= {"steps": state.step, "tokens": state.tokens, "best_step": state.best_step}
     result["ended_early"] = bool(state.last_step or (settings.seconds and state.step == settings.steps))
-    result["passes"] = passes = float(f"{material.batches.passes(state.step) * share:.3g}")
+    result["epochs"] = epochs = float(f"{task.batches.epochs(state.step) * trainer.plan.data.share:.3g}")
     if result["ended_early"] and not state.last_step:
-        log.info(f"Ended early: after {passes:g} passes, more would teach the model little.")
+        log.info(f"Ended early: after {epochs:g} epochs, more would teach the model little.")
     words = f"Trained for {counted(state.step, 'step')} on {quantity(state.tokens)} tokens"
-    words += f", {passes:g} passes over the data"
+    words += f", {epochs:g} epochs"
     checks = {each.step: each for each in state.metrics if each.val_loss is not None}
     kept, first = checks.get(state.best_step), checks.get(0)
-    if material.validation is not None and loop.validation is not None and kept and kept.val_loss is not None:
-        loss, complete = kept.val_loss, loop.validation.counted == material.validation.counted
-        if not complete and state.best_step == state.step and material.validation.tokens.size <= state.tokens / 25:
-            loss, complete = loop.learner.total_loss(material.validation) / material.validation.counted, True
+    if task.validation is not None and trainer.validation is not None and kept and kept.val_loss is not None:
+        loss, complete = kept.val_loss, trainer.validation.terms == task.validation.terms
+        if not complete and state.best_step == state.step and task.validation.tokens.size <= state.tokens / 25:
+            loss, complete = trainer.runner.total_loss(task.validation) / task.validation.terms, True
         result["val_loss"] = loss
         words += f". Validation loss {loss:.3f}"
-        if material.validation_bytes:
-            result["val_bits_per_byte"] = loss * material.validation.counted / material.validation_bytes / math.log(2)
+        if task.validation_bytes:
+            result["val_bits_per_byte"] = loss * task.validation.terms / task.validation_bytes / math.log(2)
             words += f", {'' if complete else 'about '}{result['val_bits_per_byte']:.3f} bits per byte"
-        elif complete == (loop.validation is material.validation) and first:
+        elif complete == (trainer.validation is task.validation) and first:
             result["first_val_loss"] = first.val_loss
             words += f", from {first.val_loss:.3f}"
         if first and kept.val_accuracy is not None:
@@ -77,12 +78,13 @@ def conclude(loop: Loop, material: Material, share: float) -> dict[str, Any]:
             log.warning("Tuning only made the model worse on the held-out data, so the base's weights are kept.")
         elif state.best_step != state.step:
             words += f", at step {state.best_step}, whose weights are kept"
-    if material.recital is not None:
-        result |= {"recalled": loop.learner.recited(material.recital), "stored_answers": material.stored_answers}
-        words += f". It recalls {result['recalled']} of {material.stored_answers} stored answers exactly"
-    if loop.folder:
-        log.info(f"{words}. Saved in {loop.folder.path}")
-    return result | {"seconds": round(time.monotonic() - loop.started, 2)}
+    figures, sentence = task.final_metrics(trainer.runner)
+    result |= figures
+    if sentence:
+        words += f". {sentence}"
+    if trainer.folder:
+        log.info(f"{words}. Saved in {trainer.folder.path}")
+    return result | {"seconds": round(time.monotonic() - trainer.started, 2)}
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""What a user asks of a training run, and the settings that this resolves to."""
+"""The settings of a training run, and how users spell them."""
 
 import re
 import tomllib
@@ -8,15 +8,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from lmkiln.data.files import read_text
+from lmkiln.core.spec import Spec
 from lmkiln.errors import UserError, reading, unknown
-from lmkiln.spec import Spec
+from lmkiln.readers.files import read_text
 
 Rate = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Count = Annotated[int, Field(ge=1, le=1 << 40)]
 
-DEFAULT_SECONDS = 60.0
+DEFAULT_SECONDS = 60.0  # the minute that the README promises
 
 
 class TrainSettings(BaseModel):

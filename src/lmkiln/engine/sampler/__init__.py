@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from lmkiln.core.sampling import Sampling
 from lmkiln.engine.sampler.arguments import BUCKETS, Draw, Normalise
 from lmkiln.errors import UserError
 from lmkiln.jit.abi import aligned_zeros, encode, round_up
 from lmkiln.jit.library import Library, library
-from lmkiln.sampling import Sampling
 
 _NOT_NUMBERS = "The model's output holds NaN or infinity. Its weights are damaged, or diverged."
-_CHANGING = struct.Struct("4q")  # the fields of Draw up to `seen_count`
+_CHANGING = struct.Struct("5q")  # the fields of Draw up to `allowed`
 _FLOAT32 = np.dtype(np.float32)
 
 
@@ -77,7 +77,7 @@ class Sampler:
         self._biased, self._biases = np.array(list(biases), np.int32), np.array(list(biases.values()), np.float32)
         adjustments = (self._seen, self._penalties, self._biased, self._biases, len(biases))
         filters = (settings.temperature, settings.top_k, settings.top_p, settings.min_p, settings.repetition_penalty)
-        arguments = Draw._make((0, 0, 0, 0, *adjustments, *filters, *workspace.arrays))  # each draw sets the zeros
+        arguments = Draw._make((0, 0, 0, 0, 0, *adjustments, *filters, *workspace.arrays))  # each draw sets the zeros
         self._arguments = bytearray(encode(arguments))
         self._address = _address(self._arguments)
         for token in prompt if settings.repetition_penalty != 1 else ():
@@ -89,13 +89,19 @@ class Sampler:
         self._seen[place], self._places[token] = token, place
         return place
 
-    def draw(self, logits: np.ndarray) -> int:
-        """An index into `logits`, a contiguous float32 vector no longer than the workspace."""
+    def draw(self, logits: np.ndarray, mask: np.ndarray | None = None) -> int:
+        """An index into `logits`, a contiguous float32 vector no longer than the workspace.
+
+        `mask` has a bit for each index that may be drawn, as `Constraint.mask` gives it.
+        """
+        if mask is not None and (mask.dtype != np.int32 or mask.strides != (4,) or 32 * len(mask) < len(logits)):
+            raise ValueError("The mask does not fit the logits.")
         if logits.dtype is not _FLOAT32 or logits.strides != (4,) or not 0 < len(logits) <= self._workspace.size:
             raise ValueError("The logits do not fit the sampler.")
         self._draws += 1
         noise = hash_to_bits(self._seed, self._draws)
-        _CHANGING.pack_into(self._arguments, 0, _address(logits), len(logits), noise, len(self._places))
+        allowed = 0 if mask is None else mask.ctypes.data
+        _CHANGING.pack_into(self._arguments, 0, _address(logits), len(logits), noise, len(self._places), allowed)
         token = self._kernel(self._address)
         if token < 0:
             raise UserError(_NOT_NUMBERS)

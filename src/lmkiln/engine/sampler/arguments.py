@@ -10,6 +10,7 @@ class Draw(NamedTuple):
     size: int
     noise: int  # 53 random bits
     seen_count: int
+    allowed: I32  # a bit for each token that may be drawn, or null for all
     seen: I32  # the distinct tokens so far
     penalties: F32  # for each of those, what its presence and frequency in the reply take from its logit
     biased: I32  # tokens with a logit bias

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from math import log
 
 from lmkiln.engine.sampler.arguments import BUCKETS, Draw, Normalise
-from lmkiln.jit.abi import F32, LANES
+from lmkiln.jit.abi import F32, I32, LANES
 from lmkiln.jit.maths import LOWEST, copy, exp
 from lmkiln.jit.vector import (
     any_lane,
     decoder,
     floats,
+    given,
     inlined,
     kernel,
     largest,
@@ -71,6 +72,18 @@ def _sum(weights: F32, count: int) -> float:
     return total(sums)
 
 
+@inlined
+def _apply_mask(values: F32, count: int, allowed: I32) -> None:
+    for start in range(0, count, 32):
+        word = allowed[start >> 5]
+        if word == 0:
+            store(values, start, LOWEST)
+            store(values, start + LANES, LOWEST)
+        elif word != -1:
+            for bit in range(32):
+                values[start + bit] = values[start + bit] if word >> bit & 1 else LOWEST
+
+
 def draw(address: int) -> int:
     """The chosen token, or -1 if the logits are not numbers."""
     op = _as_draw(address)
@@ -86,6 +99,8 @@ def draw(address: int) -> int:
         if token < count:
             values[token] *= op.penalty if values[token] < 0 else 1 / op.penalty
             values[token] -= op.penalties[number]
+    if given(op.allowed):
+        _apply_mask(values, count, op.allowed)
 
     peaks = floats(LOWEST)
     for lane in range(0, BUCKETS, LANES):

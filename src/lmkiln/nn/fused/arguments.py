@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from lmkiln.jit.abi import F32, I32, I64, Real
 
-QUERY_BLOCK = 32
+QUERY_BLOCK = 32  # queries whose scores are held at a time, so that they stay in a core's cache
 DROPOUT_STRIDE = 0x9E3779B1  # between the hash inputs of neighbouring elements
 
 

@@ -8,18 +8,18 @@ import torch.nn.functional as F
 import xxhash
 from torch import Tensor
 
+from lmkiln.core.blocks import AttentionSpec
 from lmkiln.jit.abi import ACTIVATIONS, LANES, round_up
 from lmkiln.jit.library import library
 from lmkiln.nn.context import Context
 from lmkiln.nn.fused import arguments, team
 from lmkiln.nn.ops import Ops
 from lmkiln.nn.transformer import Transformer
-from lmkiln.spec import Spec
 
 Backward = Callable[..., tuple[Tensor | None, ...]]
 Forward = Callable[..., tuple[Tensor, tuple[Tensor | None, ...], Backward]]
 
-_ROWS_PER_TASK = 128
+_ROWS_PER_TASK = 128  # fewer would take less time than handing them to another thread
 
 
 class _Kernel(torch.autograd.Function):
@@ -47,13 +47,13 @@ def _rows(x: Tensor) -> tuple[int, int]:
     return rows, max(1, min(64, rows // _ROWS_PER_TASK))
 
 
-def _fuses_attention(spec: Spec) -> bool:
-    return spec.head_size % (2 * LANES if spec.positions == "rotary" else LANES) == 0
+def _fuses_attention(shape: AttentionSpec) -> bool:
+    return shape.head_size % (2 * LANES if shape.rotary else LANES) == 0
 
 
 def fully_fused(model: Transformer) -> bool:
     """Whether all of the model's dropout happens in these kernels."""
-    return model.spec.width % LANES == 0 and _fuses_attention(model.spec)
+    return model.spec.width % LANES == 0 and all(_fuses_attention(block.mixer) for block in model.spec.blocks)
 
 
 def _floats(*shape: int) -> Tensor:
@@ -179,26 +179,27 @@ class FusedOps(Ops):
         self,
         qkv: Tensor,
         qk_gains: tuple[Tensor, Tensor] | None,
-        spec: Spec,
+        rotary: Tensor | None,
+        shape: AttentionSpec,
         dropout: float,
         layer: int,
         context: Context,
     ) -> Tensor:
-        size, rotary = spec.head_size, context.rotary
-        if not _fuses_attention(spec) or context.cache or context.trace:
-            return super().attend(qkv, qk_gains, spec, dropout, layer, context)
+        size = shape.head_size
+        if not _fuses_attention(shape) or context.cache or context.trace:
+            return super().attend(qkv, qk_gains, rotary, shape, dropout, layer, context)
         batch, time, _ = qkv.shape
-        tasks, padded = batch * spec.kv_heads, round_up(time, arguments.QUERY_BLOCK)
+        tasks, padded = batch * shape.kv_heads, round_up(time, arguments.QUERY_BLOCK)
         visible = context.visible
         first, end = visible if padded == time else F.pad(visible, (0, padded - time), mode="replicate")
         settings = (
             time,
-            spec.heads,
-            spec.kv_heads,
+            shape.heads,
+            shape.kv_heads,
             size,
-            spec.norm_eps,
+            shape.norm_eps,
             dropout,
-            self._mask_seed(layer, spec.heads * padded * time),
+            self._mask_seed(layer, shape.heads * padded * time),
         )
         rotary_stride = 0 if rotary is None or len(rotary) == 1 else time * size
         geometry = (rotary, rotary_stride, first, end, 0 if len(first) == 1 else padded)
@@ -217,7 +218,7 @@ class FusedOps(Ops):
             self._run(arguments.Attention(*fields), tasks)
 
         def forward(*inputs: Any) -> Any:
-            outputs = inputs[0].new_empty(batch, time, spec.heads * size), _floats(batch, spec.heads, padded)
+            outputs = inputs[0].new_empty(batch, time, shape.heads * size), _floats(batch, shape.heads, padded)
             run(inputs, outputs)
             return outputs[0], (*inputs, *outputs), backward
 

@@ -1,0 +1,1 @@
+"""A model as data: its architecture, weights, tokenizer and settings. Free of torch."""

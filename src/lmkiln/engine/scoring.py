@@ -1,0 +1,67 @@
+"""Runs of the model that write nothing: logits, final states and scores for tokens that are given."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from lmkiln.core.executor import MAX_LOGIT_ROWS, Chunk
+from lmkiln.engine.sampler import log_normalisers
+from lmkiln.engine.scheduler import Scheduler
+
+
+class Scores(NamedTuple):
+    logprobs: np.ndarray
+    likeliest: np.ndarray  # whether no other token was likelier
+
+
+def prefill(scheduler: Scheduler, tokens: Sequence[int], first: int = 0, hidden: bool = False) -> Iterator[np.ndarray]:
+    """The outputs at positions from `first` on, some rows at a time. Others may use the model in between."""
+    with scheduler.exclusive() as executor:
+        cache = executor.new_cache(len(tokens))
+    start = 0
+    while start < len(tokens):
+        end = min(len(tokens), start + executor.max_rows)
+        if not hidden:
+            end = min(end, max(start, first) + MAX_LOGIT_ROWS)
+        with scheduler.exclusive():
+            chunk = Chunk(tokens[start:end], cache, max(0, end - max(start, first)))
+            outputs = executor.run([chunk], hidden).copy()
+        yield outputs
+        start = end
+
+
+def score_endings(scheduler: Scheduler, texts: Sequence[tuple[list[int], int]]) -> Iterator[Scores]:
+    """For each text's tokens and a count, the scores of that many last ones. Short texts share a run."""
+
+    def scored(logits: np.ndarray, targets: Sequence[int]) -> Scores:
+        logprobs = logits[np.arange(len(logits)), targets] - log_normalisers(logits)
+        return Scores(logprobs, logits.argmax(axis=1) == targets)
+
+    sizes = [(len(tokens) - 1, count) for tokens, count in texts]
+    for start, end in runs_that_fit(sizes, (scheduler.max_rows, MAX_LOGIT_ROWS)):
+        some = texts[start:end]
+        targets = [token for tokens, count in some for token in tokens[len(tokens) - count :]]
+        if len(some) > 1:
+            with scheduler.exclusive() as executor:
+                parts = [scored(executor.run([Chunk(tokens[:-1], None, count) for tokens, count in some]), targets)]
+        else:
+            (tokens, count), left = some[0], iter(targets)
+            rows = prefill(scheduler, tokens[:-1], len(tokens) - 1 - count)
+            parts = [scored(logits, list(islice(left, len(logits)))) for logits in rows]
+        bounds = np.cumsum([count for _, count in some])[:-1]
+        yield from map(Scores, *(np.split(np.concatenate(column), bounds) for column in zip(*parts, strict=True)))
+
+
+def runs_that_fit(sizes: Sequence[tuple[int, ...]], limits: tuple[int, ...]) -> Iterator[tuple[int, int]]:
+    """The bounds of runs of items whose sizes sum to within the limits. One that is too large stands alone."""
+    start, room = 0, limits
+    for index, size in enumerate(sizes):
+        if index > start and any(map(operator.gt, size, room)):
+            yield start, index
+            start, room = index, limits
+        room = tuple(map(operator.sub, room, size))
+    if sizes:
+        yield start, len(sizes)

@@ -1,0 +1,1 @@
+"""Users' files as texts, tables and conversations."""

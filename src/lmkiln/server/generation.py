@@ -1,0 +1,95 @@
+"""From a request for a completion or a chat to the engine's requests."""
+
+from typing import Any
+
+from lmkiln.core.chat import ChatPrompt
+from lmkiln.core.sampling import Sampling
+from lmkiln.core.tokenizer import CHARACTERS_PER_TOKEN
+from lmkiln.engine import scoring
+from lmkiln.engine.logprobs import Logprobs
+from lmkiln.model import Model
+from lmkiln.server import limits, schemas
+from lmkiln.server.errors import ApiError
+from lmkiln.server.replies import Choice
+
+_COMPLETION_TOKENS, _CHAT_TOKENS = 16, 1024  # if the request names no limit; the first is OpenAI's
+_QUICK_CHARACTERS = 8000  # a few milliseconds of tokenizing; longer prompts go to another thread
+_SAMPLING = {*Sampling.model_fields, "logit_bias", "stop", "ignore_eos"}
+
+
+class GenerationJob:
+    """What either kind of body asks for. Making one does the checks that need no tokenizing."""
+
+    def __init__(self, model: Model, body: schemas.Completion | schemas.Chat) -> None:
+        self._model, self._body, self._copies = model, body, body.n or 1
+        self.chat = isinstance(body, schemas.Chat)
+        self._prompts: list[Any]
+        if isinstance(body, schemas.Chat):
+            if body.top_logprobs and not body.logprobs:
+                raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
+            messages = [turn.message() for turn in body.messages]
+            self._prompts, self._echo = [messages], False
+            self.logprobs = (body.top_logprobs or 0) if body.logprobs else None
+            size = sum(len(message["content"]) + 20 for message in messages)
+            size += len(str(body.chat_template_kwargs))
+            longest = len(messages[-1]["content"]) if messages else 0  # earlier turns can be dropped
+        else:
+            self._prompts = schemas.as_list(body.prompt or "")
+            self._echo, self.logprobs = bool(body.echo), body.logprobs
+            size, longest = sum(map(len, self._prompts)), max(map(len, self._prompts))
+        self.sequences = len(self._prompts) * self._copies
+        if self.sequences > limits.SEQUENCES:
+            raise ApiError(400, f"Prompts times n may be at most {limits.SEQUENCES}.", "prompt")
+        given = {limit for limit in (body.max_tokens, body.max_completion_tokens) if limit is not None}
+        if len(given) > 1:
+            raise ApiError(400, "max_tokens and max_completion_tokens differ. Give one of them.", "max_tokens")
+        self._max_tokens = next(iter(given), _CHAT_TOKENS if self.chat else _COMPLETION_TOKENS)
+        self._check_length(longest / CHARACTERS_PER_TOKEN)
+        self._scores_prompt = self._echo and self.logprobs is not None
+        self.quick = size <= _QUICK_CHARACTERS and not self._scores_prompt  # enough for the event loop
+
+    def _check_length(self, tokens: float) -> None:
+        if tokens > (context := self._model.spec.context):
+            message = f"The prompt is longer than this model's context of {context} tokens."
+            message += "" if self.chat else f" Shorten it, or with lm-eval set max_length={context}."
+            raise ApiError(400, message, "messages" if self.chat else "prompt", "context_length_exceeded")
+
+    def _encode(self, prompt: Any) -> ChatPrompt:
+        body = self._body
+        if isinstance(body, schemas.Completion):
+            return ChatPrompt(self._model.prompt_tokens(prompt, special=body.markers is not False), 0)
+        variables = body.model_dump(include={"reasoning_effort"}, exclude_none=True) | (body.chat_template_kwargs or {})
+        return self._model.chat_prompt(prompt, self._max_tokens, variables)
+
+    def prepare(self) -> tuple[list[Choice], int]:
+        """Each choice, and the number of tokens in the prompts."""
+        model, seed, encoded = self._model, self._body.seed, list(map(self._encode, self._prompts))
+        lengths = [len(each.tokens) for each in encoded]
+        self._check_length(max(lengths))
+        scored = self.sequences * self._max_tokens + (sum(lengths) if self._scores_prompt else 0)
+        if self.logprobs is not None and scored * (1 + self.logprobs) > limits.LOGPROBS:
+            message = f"A request may ask for {limits.LOGPROBS:,} log probabilities. Lower max_tokens, n or logprobs."
+            raise ApiError(400, message, "logprobs")
+        options: Any = self._body.model_dump(include=_SAMPLING)
+        options |= {"max_tokens": self._max_tokens, "logprobs": self.logprobs}
+        choices = []
+        for given, prompt in zip(self._prompts, encoded, strict=True):
+            echo = ""
+            if self._echo:
+                echo = given if isinstance(given, str) else model.tokenizer.decode(prompt.tokens, special=True)
+            scores = _prompt_logprobs(model, prompt.tokens, self.logprobs or 0) if self._scores_prompt else None
+            for copy in range(self._copies):
+                request = model.request(prompt, seed=None if seed is None else seed + copy, **options)
+                choices.append(Choice(request, echo, scores))
+        return choices, sum(lengths)
+
+
+def _prompt_logprobs(model: Model, tokens: list[int], alternatives: int) -> Logprobs:
+    if max(tokens) >= model.scheduler.choices:
+        raise ApiError(400, "The prompt has tokens that this model gives no probability.", "prompt")
+    logprobs = Logprobs(alternatives)
+    logprobs.add(tokens[0], None)
+    rows = (row for some in scoring.prefill(model.scheduler, tokens[:-1]) for row in some)
+    for row, token in zip(rows, tokens[1:], strict=True):
+        logprobs.add(token, row)
+    return logprobs

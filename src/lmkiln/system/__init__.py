@@ -1,0 +1,1 @@
+"""Atomic files, the cache, progress, and what differs between machines."""

@@ -1,0 +1,1 @@
+"""From texts and examples to the batches of each step."""

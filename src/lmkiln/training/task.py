@@ -1,0 +1,58 @@
+"""What training needs to know of one kind of data, and of what is learnt from it. Each task is a file in `tasks`."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from lmkiln.core.checkpoint import Manifest
+from lmkiln.nn import Transformer
+from lmkiln.readers.columns import Columns
+from lmkiln.readers.sources import Source
+from lmkiln.system import storage
+from lmkiln.training.data.batches import Batch, Batches
+from lmkiln.training.objective import Objective
+from lmkiln.training.plan import RunPlan
+from lmkiln.training.planner import Planner
+
+if TYPE_CHECKING:
+    from lmkiln.training.step import StepRunner
+
+
+class Task:
+    """A run calls `plan` unless it is resumed, then `prepare`, then `objective`. The other methods are optional."""
+
+    name: ClassVar[str]  # that of its file
+
+    # `prepare` sets these.
+    batches: Batches
+    summary: str  # of the data, for the user
+    validation: Batch | None = None
+    validation_bytes = 0  # of text, where bits per byte makes sense
+    sample_prompt: str | None = None  # a question for the trained model to answer, or "" for it to write freely
+    closing_tokens = 0  # that `final_metrics` will run the model on
+
+    def __init__(self, source: Source, validation: Source | None, columns: Columns, deadline: float) -> None:
+        """A task that can do with part of its data stops reading at `deadline`, by `time.monotonic`."""
+        self.fingerprint = storage.digest([each.fingerprint() for each in (source, validation) if each], columns)
+
+    def plan(self, planner: Planner) -> RunPlan:
+        raise NotImplementedError
+
+    def prepare(self, plan: RunPlan) -> None:
+        """Tokenize the data as the plan says."""
+        raise NotImplementedError
+
+    def objective(self, model: Transformer, plan: RunPlan, tuning: bool) -> Objective:
+        """`tuning` says that the model is a trained one."""
+        raise NotImplementedError
+
+    def accuracy(self, runner: "StepRunner") -> float | None:
+        """On the held-out data. If there is one, it decides whether weights beat the base's, in place of the loss."""
+        return None
+
+    def final_metrics(self, runner: "StepRunner") -> tuple[dict[str, Any], str]:
+        """More figures for the run's result, and a sentence that gives them. Every process calls it."""
+        return {}, ""
+
+    def finished(self, manifest: Manifest, result: Mapping[str, Any]) -> Manifest:
+        """The manifest to save, now that the result is known."""
+        return manifest

@@ -1,0 +1,247 @@
+"""Learning to answer: questions and answers, instructions, or conversations."""
+
+import heapq
+import json
+import logging
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from math import ceil
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from lmkiln.core.chat import ChatExample, ChatFormat, Message, with_chat_template
+from lmkiln.core.checkpoint import Manifest
+from lmkiln.core.tokenizer import Tokenizer
+from lmkiln.errors import UserError
+from lmkiln.jit.abi import round_up
+from lmkiln.nn import Transformer
+from lmkiln.readers.columns import Columns
+from lmkiln.readers.sheets import read_conversations
+from lmkiln.readers.sources import Source
+from lmkiln.readers.spelling import spellings
+from lmkiln.system.progress import quantity
+from lmkiln.training.data.packing import Example, ExampleBatches, hold_out, pack
+from lmkiln.training.objective import NextToken, Objective
+from lmkiln.training.plan import DataSettings, RunPlan
+from lmkiln.training.planner import Planner
+from lmkiln.training.step import StepRunner
+from lmkiln.training.task import Task
+
+log = logging.getLogger(__name__)
+
+SMALL_SHEET_ROWS = 1000  # up to here, every row is there to be learnt
+_SHEET_EPOCHS = {"new": 400, "tuned": 40}  # caps for a timed run, with room to spare for recalling a sheet
+_SAMPLE = 2000  # rows that are tokenized to plan with
+_CUT = "were cut to {} tokens"
+# In nats a token. Held-out answers that leave less than a coin's toss of doubt have one right form.
+_DETERMINED_LOSS = math.log(2)
+_TURN_BYTES = 20  # about what a template adds to a message
+_LONGEST_NEW_CONTEXT = 8192  # that a model from scratch is given unasked: one stray row must not set its size
+_LABEL_WORDS = 4  # an answer this short is a label, a number or a name
+
+Conversation = list[Message]
+
+
+class ChatTask(Task):
+    name = "chat"
+
+    def __init__(self, source: Source, validation: Source | None, columns: Columns, deadline: float) -> None:
+        super().__init__(source, validation, columns, deadline)
+        rows = read_conversations(source, columns)
+        self._memorise = len(rows) <= SMALL_SHEET_ROWS
+        self._rows, self._held_out = rows, read_conversations(validation, columns) if validation else []
+        if not (self._memorise or validation):
+            self._rows, self._held_out = hold_out(rows, list(map(_first_question, rows)))
+        self._variants = _typed_variants(self._rows) if self._memorise else [[row] for row in self._rows]
+
+    def plan(self, planner: Planner) -> RunPlan:
+        size = sum(len(message["content"].encode()) for row in self._rows for message in row)
+        # A sheet is to be memorised, so its size does not limit the model's.
+        sizing = 40 * size if self._memorise else size
+        tokenizer = planner.tokenizer
+        if tokenizer is None:
+            variants = self._variants[:: ceil(size / 4e6)]
+            texts = [message["content"] for each in variants for variant in _extremes(each) for message in variant]
+            tokenizer = Tokenizer.train(
+                [*texts, *["user\nassistant\nsystem\n"] * len(variants)], planner.new_spec(sizing).vocab_size
+            )
+        tokenizer = Tokenizer(tokenizer.backend, with_chat_template(tokenizer, [*self._rows, *self._held_out]))
+        chat = ChatFormat(tokenizer)
+        lengths = _token_counts(chat, self._variants[:: ceil(len(self._variants) / _SAMPLE)])
+        # Sequences suit most rows. The few steps that hold a longer one get longer sequences.
+        usual = lengths.max() + 8 if self._memorise else np.quantile(lengths, 0.97)
+        length = int(np.clip(round_up(int(usual), 64), 128, 2048))
+        longest = max(length, round_up(int(_token_counts(chat, self._wordiest()).max()) + 8, 64))
+        if planner.base is None:
+            longest = min(longest, _LONGEST_NEW_CONTEXT)
+        given = planner.train.get("sequence_length")
+        spec = planner.fixing(sequence_length=length).spec(sizing, tokenizer, context=longest)
+        if not spec.causal:
+            raise UserError("A model that is not causal cannot write answers. Use --task embed.")
+        longest = min(given or longest, spec.context)
+        planner = planner.fixing(sequence_length=longest if planner.train.get("compile") else min(length, spec.context))
+        tokens = int(lengths.mean() * len(self._rows)) + 1
+        chosen: dict[str, Any] = {"noise": 0.0, "short_start": False}
+        if self._memorise:
+            chosen |= {"weight_decay": 0.0, "keep": "last", "early_stop": False}
+        epochs = _SHEET_EPOCHS["tuned" if planner.base else "new"] if self._memorise else None
+        settings = planner.settings(spec, tokens, epochs, longest, **chosen)
+        manifest = planner.manifest(spec, tokenizer)
+        if self._memorise or _have_one_form(self._rows[:: ceil(len(self._rows) / _SAMPLE)]):
+            manifest = _with_greedy_decoding(manifest)
+        share = 1 if self._memorise else planner.share(spec, tokens)
+        return planner.plan(
+            self, manifest, tokenizer, settings, DataSettings(share=share, longest=given or spec.context)
+        )
+
+    def _wordiest(self) -> list[list[Conversation]]:
+        """The rows that may have the most tokens. Tokenizing all of a large sheet would use up a short budget."""
+
+        def size(variants: list[Conversation]) -> int:
+            return sum(len(message["content"].encode()) + _TURN_BYTES for message in variants[0])
+
+        return heapq.nlargest(_SAMPLE // 4, [*self._variants, *([row] for row in self._held_out)], key=size)
+
+    def prepare(self, plan: RunPlan) -> None:
+        chat, settings, trouble = ChatFormat(plan.tokenizer), plan.settings, Counter[str]()
+        length = plan.sequence_length
+        longest = plan.data.longest or length
+        variants, stored = [], []
+        chosen = plan.data.sample(self._variants)
+        encoded = chat.examples(variant for each in chosen for variant in each)
+        for each in chosen:
+            examples = _examples(next(encoded), longest, trouble)
+            typed = [example for _ in each[1:] for example in _examples(next(encoded), longest, Counter())]
+            variants += [[*examples, *typed]] if len(examples) == 1 else [[example] for example in examples]
+            stored += examples
+        if not variants:
+            raise UserError(
+                f"No row has an answer that starts within {longest} tokens. Raise --model.context or "
+                "--train.sequence_length, and check that the rows hold an assistant's turn."
+            )
+        for what, count in trouble.items():
+            log.warning(f"{count} of {len(chosen)} rows {what}.")
+        self.batches = ExampleBatches(variants, length, settings.batch_size, settings.seed)
+        self.summary = f"{len(self._rows):,} rows, {quantity(self.batches.size)} tokens{plan.data.described}"
+        self.sample_prompt = _first_question((self._held_out or self._rows)[0])[:300]
+        if self._memorise:
+            self.summary += ", each also as people type it"
+            self._to_recall = pack(stored, length)
+            self._stored_answers = len(stored) + trouble.total() - trouble[_CUT.format(longest)]
+            self.closing_tokens = self._to_recall.tokens.size
+        if held_out := [each for row in chat.examples(self._held_out) for each in _examples(row, longest, Counter())]:
+            self.summary += f"; {len(held_out)} for validation"
+            self.validation = pack(held_out, length)
+
+    def objective(self, model: Transformer, plan: RunPlan, tuning: bool) -> Objective:
+        return NextToken(model, plan.settings.label_smoothing)
+
+    def final_metrics(self, runner: StepRunner) -> tuple[dict[str, Any], str]:
+        """How many stored answers greedy decoding would give exactly: each of their tokens is the likeliest."""
+        if not self._memorise:
+            return {}, ""
+
+        def is_likeliest(
+            objective: Objective, tokens: Tensor, counted: Tensor, targets: Tensor, segments: Tensor
+        ) -> Tensor:
+            model = objective.model
+            return (model.hidden(tokens, segments=segments)[counted] @ model.head_weight.T).argmax(-1) == targets[
+                counted
+            ]
+
+        batch = self._to_recall
+        right = runner.evaluate(batch, is_likeliest, ()).cpu().numpy() > 0
+        rows, length = batch.tokens.shape
+        examples = (batch.fields["segments"] + length * np.arange(rows)[:, None])[batch.counted]
+        recalled = len(np.unique(examples)) - len(np.unique(examples[~right]))
+        figures = {"recalled": recalled, "stored_answers": self._stored_answers}
+        return figures, f"It recalls {recalled} of {self._stored_answers} stored answers exactly"
+
+    def finished(self, manifest: Manifest, result: Mapping[str, Any]) -> Manifest:
+        return _with_greedy_decoding(manifest) if result.get("val_loss", math.inf) < _DETERMINED_LOSS else manifest
+
+
+def _with_greedy_decoding(manifest: Manifest) -> Manifest:
+    """For answers that have one right form, which sampling and penalties could only spoil."""
+    penalties = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+    return manifest.model_copy(update={"sampling": manifest.sampling.replace(temperature=0, **penalties)})
+
+
+def _have_one_form(rows: Sequence[Conversation]) -> bool:
+    """Whether nearly all answers are JSON, very short, quoted from the question, or shared with many other rows."""
+    answers = Counter(row[-1]["content"] for row in rows)
+
+    def is_fixed(row: Conversation) -> bool:
+        answer = row[-1]["content"]
+        if answers[answer] >= 3 or any(answer in message["content"] for message in row[:-1]):
+            return True
+        try:
+            json.loads(answer.removeprefix("```json").strip("`"))
+        except (ValueError, RecursionError):
+            return len(answer.split()) <= _LABEL_WORDS and len(answer.encode()) <= 10 * _LABEL_WORDS
+        return True
+
+    return sum(map(is_fixed, rows)) >= 0.9 * len(rows)
+
+
+def _token_counts(chat: ChatFormat, rows: Sequence[list[Conversation]]) -> np.ndarray:
+    """For each row's variants, the tokens of their longest example."""
+    extremes = list(map(_extremes, rows))
+    encoded = chat.examples(variant for each in extremes for variant in each)
+    return np.array(
+        [
+            max((len(ids) for variant in islice(encoded, len(each)) for ids, _ in variant), default=0)
+            for each in extremes
+        ]
+    )
+
+
+def _first_question(row: Conversation) -> str:
+    return next((message["content"] for message in row if message["role"] == "user"), "")
+
+
+def _extremes(variants: list[Conversation]) -> list[Conversation]:
+    """A row as it is stored, and as it is most carelessly typed."""
+    return variants[:: max(1, len(variants) - 1)]
+
+
+def _typed_variants(rows: Sequence[Conversation]) -> list[list[Conversation]]:
+    """Each row with its last question as people type it, except where that could also be another row's."""
+    asked = [spellings(row[-2]["content"]) if len(row) in (2, 3) and row[-2]["role"] == "user" else [] for row in rows]
+    answers: dict[str, set[str]] = {}
+    for row, variants in zip(rows, asked, strict=True):
+        for variant in variants:
+            answers.setdefault(variant, set()).add(row[-1]["content"])
+    return [
+        [
+            row,
+            *(
+                [*row[:-2], Message(role="user", content=variant), row[-1]]
+                for variant in variants[1:]
+                if len(answers[variant]) == 1
+            ),
+        ]
+        for row, variants in zip(rows, asked, strict=True)
+    ]
+
+
+def _examples(encoded: Sequence[ChatExample], length: int, trouble: Counter[str]) -> list[Example]:
+    examples = []
+    for ids, loss_mask in encoded:
+        tokens, counted = np.array(ids[: length + 1], np.int32), np.array(loss_mask[1 : length + 1], bool)
+        if counted.any():
+            examples.append(Example(tokens[:-1], counted, {"targets": tokens[1:]}))
+    if not examples:
+        trouble[
+            f"were left out: their answer starts past {length} tokens" if encoded else "have no answer to learn"
+        ] += 1
+    elif any(len(ids) > length + 1 for ids, _ in encoded):
+        trouble[_CUT.format(length)] += 1
+    return examples
+
+
+TASK = ChatTask
