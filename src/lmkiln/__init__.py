@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from lmkiln.errors import UserError
     from lmkiln.model import Model
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Generation",
     "Model",

@@ -276,3 +276,15 @@ def test_a_model_names_its_base_its_licence_and_every_run_but_no_data_file(base,
     assert card.data.license == "apache-2.0"
     for text in (card.text, (tmp_path / "model.gguf").read_bytes().decode(errors="ignore")):
         assert all(fact in text for fact in ("Tiny-Base", "apache-2.0", "in 7 steps", "in 9 steps", "LoRA of rank 4"))
+
+
+def test_an_encoder_that_cannot_be_checked_stays_halfway_to_its_base(base, tmp_path):
+    rows = [["question", "answer"], *([sentence(row, random.Random(row)), f"Answer {row}"] for row in range(4))]
+    sheet, start = written(tmp_path / "a.csv", delimited(rows)), lmkiln.load(base).checkpoint.weights
+    saved, last = (
+        lmkiln.train(sheet, tmp_path / name, task="embed", base=base, steps=10, train=train).checkpoint.weights
+        for name, train in (("default", {}), ("last", {"keep": "last"}))
+    )
+    assert not np.allclose(last["layers.0.mlp.up.weight"], start["layers.0.mlp.up.weight"], atol=1e-4)
+    for name, weight in start.items():
+        np.testing.assert_allclose(saved[name], (weight + last[name]) / 2, atol=1e-6)

@@ -28,6 +28,7 @@ class Task:
     validation: Batch | None = None
     validation_bytes = 0  # of text, where bits per byte makes sense
     sample_prompt: str | None = None  # a question for the trained model to answer, or "" for it to write freely
+    base_share = 0.0  # of the saved weights, which are then an average of the base model's and the tuned ones
     closing_tokens = 0  # that `final_metrics` will run the model on
 
     def __init__(self, source: Source, validation: Source | None, columns: Columns, deadline: float) -> None:

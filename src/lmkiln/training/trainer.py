@@ -210,6 +210,12 @@ class Trainer:
             figures["val_accuracy"] = accuracy
         return figures
 
+    def _weights_to_save(self) -> dict[str, np.ndarray]:
+        weights, share = _arrays(self.runner.objective.weights()), self.task.base_share
+        if self._base is None or not share:
+            return weights
+        return {name: weight + share * (self._base.weights[name] - weight) for name, weight in weights.items()}
+
     def _worse_than_base(self) -> bool:
         base, latest = self.state.metrics[0], self.state.metrics[-1]
         if base.val_accuracy is not None and latest.val_accuracy is not None:
@@ -241,7 +247,7 @@ class Trainer:
             state.best_step, self._last_good = state.step, None
         if self.folder:
             if keep:
-                self.folder.save_weights(_arrays(self.runner.objective.weights()))
+                self.folder.save_weights(self._weights_to_save())
             elif self._base is not None and not state.best_step:
                 self.folder.save_weights(self._base.weights)
             state.seconds = time.monotonic() - self.started

@@ -38,6 +38,9 @@ _LONGEST = 256  # the context of a new encoder, as in all-MiniLM-L6-v2
 _SHARPNESS = 16.0  # multiplies cosines before a softmax; sentence-transformers has 20
 _MOST_HELD_OUT = 300  # an accuracy is then good to about 2 points
 _TYPICAL_MEMBERS = 16  # enough to stand for a class
+# An even average keeps most of what tuning gains, and undoes most of what it harms (Wortsman et al., 2022, WiSE-FT).
+# On five sheets with one wording to an answer, the worst change in top-1 went from -3.5 points to about -1.
+_UNCHECKED_BASE_SHARE = 0.5
 
 Row = tuple[Sequence[str], float]  # one text and its class, or a pair and its score
 
@@ -141,7 +144,11 @@ class EmbedTask(Task):
                 questions = rows[: self._questions - len(self._rows) + len(rows)]
                 self._stored = pack(self._examples(_some_of_each_class(questions), first_side=1), length)
         elif settings.beat_base:
-            log.warning("No rows can be spared to check the tuned model against its base. Give some with --val.")
+            self.base_share = _UNCHECKED_BASE_SHARE
+            log.warning(
+                "No rows can be spared to check the tuned model, so its weights will be averaged with its base's. "
+                "Give some with --val."
+            )
 
     def _encode(self, rows: Sequence[Row], first_side: int = 0) -> list[tuple[list[int], ...]]:
         splitters = self._splitters[first_side : first_side + len(rows[0][0])]
