@@ -25,7 +25,7 @@ from lmkiln.core import checkpoint
 from lmkiln.core.tokenizer import Tokenizer
 from lmkiln.core.weights import Weights
 from lmkiln.nn.devices import fast_precision, resolve_device
-from lmkiln.readers.documents import stream_documents
+from lmkiln.readers.layouts.texts import stream_documents
 from lmkiln.readers.sources import Source
 from lmkiln.readers.token_stream import ScoredText
 from lmkiln.training import machine

@@ -16,8 +16,7 @@ import transformers
 
 import lmkiln
 from lmkiln.core.chat import ChatFormat
-from lmkiln.readers.columns import Columns
-from lmkiln.readers.sheets import read_conversations
+from lmkiln.readers.layouts.conversations import read_conversations
 from lmkiln.readers.sources import Source
 from lmkiln.training.data.packing import Example, pack
 
@@ -56,9 +55,7 @@ def main():
         records = [json.loads(line) for line in Path(folder, "model", "metrics.jsonl").read_text("utf-8").splitlines()]
     training, chat = model.checkpoint.manifest.training, ChatFormat(model.tokenizer)
     length, result = training["settings"]["sequence_length"], training["result"]
-    examples = [
-        each for row in chat.examples(read_conversations(Source.find(options.sheet), Columns())) for each in row
-    ]
+    examples = [each for row in chat.examples(read_conversations(Source.find(options.sheet))) for each in row]
     examples = [(ids[:length], learnt[:length]) for ids, learnt in examples if any(learnt[:length])]
     packed = pack([Example(np.array(ids), np.full(len(ids), True), {}) for ids, _ in examples], length)
     ours = (

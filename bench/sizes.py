@@ -22,7 +22,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import lmkiln
-from lmkiln.readers.documents import END, stream_documents
+from lmkiln.readers.layouts.texts import stream_documents
+from lmkiln.readers.records import END
 from lmkiln.readers.sources import Source
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))

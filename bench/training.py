@@ -17,7 +17,8 @@ from pathlib import Path
 from statistics import median
 
 import lmkiln
-from lmkiln.readers.documents import END, stream_documents
+from lmkiln.readers.layouts.texts import stream_documents
+from lmkiln.readers.records import END
 from lmkiln.readers.sources import Source
 
 

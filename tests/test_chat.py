@@ -6,7 +6,7 @@ from helpers import TEXT, chat_tokenizer, tiny_checkpoint, tiny_model, tiny_spec
 import lmkiln
 from lmkiln import UserError
 from lmkiln.core import checkpoint
-from lmkiln.core.chat import ChatFormat
+from lmkiln.core.chat import ChatFormat, Conversation
 from lmkiln.core.tokenizer import SpecialTokens, Tokenizer
 from lmkiln.engine.runtime import Runtime
 from lmkiln.formats import open_tokenizer
@@ -29,7 +29,7 @@ def learnt_text(chat, example):
 
 def test_only_the_assistants_text_and_end_marker_are_learnt():
     chat, messages = chat_format(), turns("yes", "yes", "yes?", "no", system="yes")
-    (example,) = next(chat.examples([messages]))
+    (example,) = next(chat.examples([Conversation(messages)]))
     assert learnt_text(chat, example) == "yes<|im_end|>no<|im_end|>"
     prompt = chat.prompt(messages[:-1], 1000).tokens
     assert example[0][: len(prompt)] == prompt and example[1][len(prompt)] and not example[1][len(prompt) - 1]
@@ -40,7 +40,9 @@ def test_a_template_that_rewrites_earlier_turns_gives_a_lesson_for_each():
         "{% for m in messages %}{{ m.content if loop.revindex0 < 2 - add_generation_prompt else '.' }}{% endfor %}"
     )
     chat = chat_format(template)
-    assert [learnt_text(chat, example) for example in next(chat.examples([turns("a", "b", "c", "d")]))] == [
+    assert [
+        learnt_text(chat, example) for example in next(chat.examples([Conversation(turns("a", "b", "c", "d"))]))
+    ] == [
         "b<|endoftext|>",
         "d<|endoftext|>",
     ]

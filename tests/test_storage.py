@@ -109,7 +109,7 @@ def test_packed_weights_and_vectors_follow_the_code_that_made_them(edit, tmp_pat
         assert new_files() == {".f32", ".vectors"}
 
 
-@pytest.mark.parametrize("name", ["readers/documents.py", "training/data/tokenizing.py", "core/tokenizer.py"])
+@pytest.mark.parametrize("name", ["readers/layouts/texts.py", "training/data/tokenizing.py", "core/tokenizer.py"])
 def test_prepared_text_follows_the_code_that_made_it(name, edit):
     before = corpus.code_identity()
     edit(name)

@@ -5,7 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lmkiln import nn
-    from lmkiln.api import compare, export, import_model, load, load_faq, load_speaker, read_texts, speak, train
+    from lmkiln.api import (
+        compare,
+        describe_data,
+        export,
+        import_model,
+        load,
+        load_faq,
+        load_speaker,
+        read_passages,
+        read_texts,
+        speak,
+        train,
+    )
     from lmkiln.core.presets import make_spec
     from lmkiln.core.spec import Spec
     from lmkiln.engine.request import Generation
@@ -19,6 +31,7 @@ __all__ = [
     "Spec",
     "UserError",
     "compare",
+    "describe_data",
     "export",
     "import_model",
     "load",
@@ -26,6 +39,7 @@ __all__ = [
     "load_speaker",
     "make_spec",
     "nn",
+    "read_passages",
     "read_texts",
     "speak",
     "train",

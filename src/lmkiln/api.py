@@ -11,6 +11,8 @@ from lmkiln.engine.runtime import Runtime
 from lmkiln.errors import UserError, unknown
 from lmkiln.formats import open_checkpoint, open_tokenizer
 from lmkiln.model import Model
+from lmkiln.readers.options import ReadOptions
+from lmkiln.readers.records import Passage
 from lmkiln.readers.sources import Paths
 from lmkiln.system import storage
 from lmkiln.system.progress import notices
@@ -61,8 +63,8 @@ def train(data: Paths, out: Name, *, config: Name | None = None, quiet: bool = F
     steps: a number of steps instead, for a run that repeats exactly.
     val: files to validate on; otherwise some of the data is held out.
     base: a model to go on from, as with --from; lora: the rank of adapters to train in its place.
-    seed, resume, preset, size, task, plugin, tokenizer, device, threads, encoding, column, question_column,
-    answer_column, context_column, label_column: as on the command line.
+    seed, resume, preset, size, task, plugin, tokenizer, device, threads, and the options for reading files, such as
+    column, question_column and encoding: as on the command line.
     model, train: dictionaries of settings, such as model={"layers": 6}, train={"lr": 0.01}.
     config: a TOML file of any of these.
     """
@@ -115,13 +117,9 @@ def load_faq(
     *,
     embedder: Name | Model | None = None,
     threshold: float | None = None,
-    question_column: str | None = None,
-    answer_column: str | None = None,
-    context_column: str | None = None,
-    label_column: str | None = None,
-    encoding: str | None = None,
     device: str = "auto",
     threads: int | None = None,
+    **reading: Any,
 ) -> "Faq":
     """Index a table of questions and answers, for `match`.
 
@@ -129,7 +127,6 @@ def load_faq(
     threshold: the score from which a match is good enough.
     """
     from lmkiln.match.faq import DEFAULT_EMBEDDER, Faq
-    from lmkiln.readers.columns import Columns
     from lmkiln.readers.sources import as_list, find_files
 
     find_files(data := as_list(data))  # a mistyped name should not cost a download
@@ -141,7 +138,7 @@ def load_faq(
             if isinstance(embedder, Model)
             else load(embedder or DEFAULT_EMBEDDER, device=device, threads=threads)
         )
-    return Faq(data, model, Columns(question_column, answer_column, context_column, label_column), encoding, threshold)
+    return Faq(data, model, ReadOptions.of(reading), threshold)
 
 
 def load_speaker(
@@ -179,12 +176,26 @@ def speak(
     return speech
 
 
-def read_texts(data: Paths, *, column: str | None = None, encoding: str | None = None) -> list[str]:
-    """A text for each row of a table, and for each line of another file that is not blank."""
-    from lmkiln.readers import sheets
+def read_passages(data: Paths, **reading: Any) -> list[Passage]:
+    """The `text` and `source` of each row of a table, passage of a document, and line of another file."""
+    from lmkiln.readers.layouts import texts
     from lmkiln.readers.sources import Source
 
-    return sheets.read_texts(Source.find(data, column, encoding))
+    return texts.read_passages(Source.find(data, ReadOptions.of(reading)))
+
+
+def read_texts(data: Paths, **reading: Any) -> list[str]:
+    """Only the texts that `read_passages` gives."""
+    return [passage.text for passage in read_passages(data, **reading)]
+
+
+def describe_data(
+    data: Paths, *, base: Name | None = None, task: str | None = None, show: int = 3, **reading: Any
+) -> dict[str, Any]:
+    """How `train` would read the files: the kind of record, counts, what is left out, and the first records."""
+    from lmkiln.training.preview import describe
+
+    return describe(data, ReadOptions.of(reading), open_tokenizer(base) if base else None, task, show)
 
 
 def import_model(

@@ -25,6 +25,7 @@ from lmkiln.engine.scheduler import Scheduler
 from lmkiln.engine.stopping import StopFilter
 from lmkiln.engine.stream import Stream, complete
 from lmkiln.errors import UserError, unknown
+from lmkiln.readers.options import ReadOptions
 from lmkiln.system.processes import ForkSafeLock
 from lmkiln.system.progress import progress_bar
 
@@ -325,7 +326,7 @@ class Model:
         return self.runtime.module(self.checkpoint)
 
     def evaluate(
-        self, data: Any, column: str | None = None, encoding: str | None = None, **columns: str | None
+        self, data: Any, column: str | None = None, encoding: str | None = None, **reading: Any
     ) -> dict[str, float]:
         """Measure the model on files. Load it with precision="f32" for the standard figures.
 
@@ -333,7 +334,7 @@ class Model:
         """
         from lmkiln.evaluation import evaluate
 
-        return evaluate(self, data, column, encoding, **columns)
+        return evaluate(self, data, ReadOptions.of(reading | {"column": column, "encoding": encoding}))
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:

@@ -75,7 +75,7 @@ def test_train_eval_generate_and_export(cli, tmp_path):
         ("generate future hi", "format version 99"),
         ("chat model", "no chat template"),
         ("chat", "Name a model"),
-        ("match a.txt hi --embedder none", "not a table"),
+        ("match a.txt hi --embedder none", "neither a table"),
         ("embed model a.txt --out a.txt", "already exists"),
         ("export model --format hf --out model", "already exists"),
         ("generate model once upon", "Put quotes"),
@@ -147,7 +147,7 @@ def test_every_commands_help_has_an_example_that_parses(cli, command):
     assert status == 0 and examples and examples[0].strip()[:40] in text
     for example in examples:
         assert app.parse_args(shlex.split(example)[1:], exit_on_error=False)[0] is app[command].default_command
-    assert command in ("import", "export") or "--device" in text
+    assert command in ("data", "import", "export") or "--device" in text
 
 
 def test_the_version_is_the_changelogs_newest(cli):

@@ -7,7 +7,7 @@ from tokenizers import decoders, normalizers
 from transformers import AutoTokenizer
 
 import lmkiln
-from lmkiln.core.chat import ChatFormat
+from lmkiln.core.chat import ChatFormat, Conversation
 
 CHAT = [{"role": "user", "content": "Is café <b> open?"}, {"role": "assistant", "content": "The fox", "name": "Bo"}]
 ZEPHYR = (
@@ -65,7 +65,7 @@ def test_a_sentencepiece_tokenizer_gives_the_ids_of_transformers(settings, sente
 
 def test_sentencepiece_adds_no_space_to_a_learnt_answer_or_around_a_quoted_marker(sentencepiece):
     ours, theirs = lmkiln.load(sentencepiece), AutoTokenizer.from_pretrained(sentencepiece)
-    (((tokens, _),),) = ChatFormat(ours.tokenizer).examples([CHAT * 2])
+    (((tokens, _),),) = ChatFormat(ours.tokenizer).examples([Conversation(CHAT * 2)])
     assert tokens == theirs.apply_chat_template(CHAT * 2)["input_ids"][:-1]
     quoting = [{"role": "user", "content": "a </s> b"}, *CHAT]
     read = prompt_ids(ours, quoting)

@@ -136,6 +136,12 @@ def tables(folder):
         "a.jsonl.gz": gzip.compress("\n".join(map(json.dumps, records)).encode()),
         "turns.jsonl": "\n".join(map(json.dumps, turns)),
         "pairs.csv": "sentence1,sentence2,score\na,b,1\nc,d,0.5\n",
+        "tools.jsonl": (FIXTURES / "files/tool_null.jsonl").read_bytes(),
+        "intents.json": (FIXTURES / "files/intents.json").read_bytes(),
+        "formats.xlsx": (FIXTURES / "files/number_formats.xlsx").read_bytes(),
+        "nlu.yml": "nlu:\n- intent: a\n  examples: |\n    - Why?\nresponses:\n  utter_a:\n  - text: So.\n",
+        "a.md": "---\ntitle: A\n---\n## Why?\n\nSo.\n\n**Q: How?**\nA: <b>Thus</b>\n",
+        "a.html": "<title>A</title><dl><dt>Why?<dd><ol start=2><li>So</ol></dl><table><tr><td>a<td>b</table>",
         "a.parquet": as_parquet(records),
         "a.xlsx": workbook(first=ROWS, second=ROWS),
     }.items():

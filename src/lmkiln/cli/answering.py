@@ -1,5 +1,6 @@
 """The commands that answer questions, by writing an answer or by finding one."""
 
+import json
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,20 +12,20 @@ from cyclopts import Parameter
 
 import lmkiln
 from lmkiln.cli.common import (
-    Column,
     Data,
-    Encoding,
     Hardware,
     Json,
     Loading,
     Matching,
     ModelName,
     Name,
+    Reading,
     json_object,
     print_json,
     printable,
     report_unread,
 )
+from lmkiln.readers.options import ReadOptions
 
 if TYPE_CHECKING:
     from lmkiln.core.chat import Message
@@ -42,6 +43,7 @@ def chat(
     seed: int | None = None,
     chat_template_kwargs: str | None = None,
     matching: Matching = Matching(),
+    reading: Reading = ReadOptions(),
     loading: Loading = Loading(),
 ) -> None:
     """Talk with a model, or ask a sheet of questions and answers.
@@ -76,7 +78,7 @@ def chat(
         )
     options: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     options["chat_template_kwargs"] = json_object(chat_template_kwargs, "--chat-template-kwargs")
-    sheet = matching.load(faq, loading) if faq else None
+    sheet = matching.load(faq, reading, loading) if faq else None
     writer = loading.load(model) if model and (invent or not faq) else None
     if writer:
         writer.chat_format  # noqa: B018  # refuses a model that cannot chat, before the first question
@@ -137,6 +139,7 @@ def match(
     queries: Name | None = None,
     top: int = 3,
     matching: Matching = Matching(),
+    reading: Reading = ReadOptions(),
     hardware: Hardware = Hardware(),
     as_json: Json = False,
 ) -> None:
@@ -159,8 +162,8 @@ def match(
     """
     if (question is None) == (queries is None):
         raise lmkiln.UserError("Give either a question or --queries FILE.")
-    asked = [question or ""] if queries is None else lmkiln.read_texts(queries, encoding=matching.encoding)
-    sheet = matching.load(faq, hardware)
+    asked = [question or ""] if queries is None else lmkiln.read_texts(queries, encoding=reading.encoding)
+    sheet = matching.load(faq, reading, hardware)
     for result in sheet.match(asked, top=top):
         if as_json:
             print_json(asdict(result))
@@ -177,11 +180,12 @@ def embed(
     out: Path,
     prompt_name: str | None = None,
     truncate: bool = False,
-    column: Column = None,
-    encoding: Encoding = None,
+    reading: Reading = ReadOptions(),
     loading: Loading = Loading(),
 ) -> None:
-    """Write a vector for each line of a text file, or each row of a table, as a NumPy file.
+    """Write a vector for each line of a text file, row of a table or passage of a document, as a NumPy file.
+
+    Beside it, NAME.texts.jsonl has a line for each vector, with its text and source.
 
     ```
     lmkiln embed sentence-transformers/all-MiniLM-L6-v2 sentences.txt --out vectors.npy
@@ -203,8 +207,15 @@ def embed(
     from lmkiln.system import storage
 
     out = storage.unused_path(out)
-    texts = lmkiln.read_texts(data, column=column, encoding=encoding)
-    vectors = loading.load(model).embed(texts, prompt_name=prompt_name, truncate=truncate)
+    listing = storage.unused_path(out.with_suffix(".texts.jsonl"))
+    passages = lmkiln.read_passages(data, **reading.given())
+    vectors = loading.load(model).embed([each.text for each in passages], prompt_name=prompt_name, truncate=truncate)
     with storage.replacing(out) as partial, partial.open("wb") as file:
         np.save(file, vectors)
-    print(f"Saved {len(vectors):,} vectors of {vectors.shape[1]} values in {out}", file=sys.stderr)
+        with storage.replacing(listing) as partial, partial.open("w", encoding="utf-8", newline="\n") as lines:
+            for each in passages:
+                print(json.dumps({"text": each.text, "source": each.source}, ensure_ascii=False), file=lines)
+    print(
+        f"Saved {len(vectors):,} vectors of {vectors.shape[1]} values in {out}, and their texts in {listing}",
+        file=sys.stderr,
+    )

@@ -3,7 +3,7 @@
 from cyclopts import App, Parameter
 
 import lmkiln
-from lmkiln.cli import answering, converting, research, running, serving, speaking, training
+from lmkiln.cli import answering, converting, previewing, research, running, serving, speaking, training
 
 app = App(
     name="lmkiln",
@@ -22,6 +22,7 @@ app = App(
 )
 app.register_install_completion_command()
 app.command(training.train)
+app.command(previewing.data)
 app.command(running.generate)
 app.command(answering.chat)
 app.command(answering.match)

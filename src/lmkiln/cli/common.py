@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from cyclopts import Parameter
 
 import lmkiln
+from lmkiln.readers.options import ReadOptions
 
 if TYPE_CHECKING:
     from lmkiln.match.faq import Faq
@@ -26,8 +27,6 @@ Precision = Annotated[
     Parameter(help="f32 is exact. On a CPU, int8 is the default except in eval."),
 ]
 Json = Annotated[bool, Parameter(name="--json", help="Print the result as JSON, and nothing else on stdout.")]
-Column = Annotated[str | None, Parameter(help="The column of a table that holds the text. By default it is found.")]
-Encoding = Annotated[str | None, Parameter(help="The files' encoding, such as cp1252. By default it is detected.")]
 ModelSettings = Annotated[
     dict[str, str] | None, Parameter(name="--model", help="An architecture setting, such as `--model.layers 6`.")
 ]
@@ -62,32 +61,23 @@ class Loading(Hardware):
         return lmkiln.load(model, **defaults | self.given())
 
 
-@Parameter(name="*")
-@dataclass(frozen=True)
-class SheetColumns:
-    question_column: str | None = None
-    "The column of questions, by name or number. Usual names are found."
-    answer_column: str | None = None
-    "The column of answers."
-    context_column: str | None = None
-    "A column to put after each question, or none."
-    label_column: str | None = None
-    "A column of classes, in place of answers."
-    encoding: Encoding = None
+Reading = Annotated[ReadOptions, Parameter(name="*", group="Reading files")]
 
 
 @Parameter(name="*")
 @dataclass(frozen=True)
-class Matching(SheetColumns):
-    """How to read a sheet, and match against it."""
+class Matching:
+    """How to match against a sheet."""
 
     embedder: Name | None = None
     "A model for matching: the multilingual MiniLM by default, or none for no download."
     threshold: float | None = None
     "The score from which a match is good enough."
 
-    def load(self, faq: Name, hardware: Hardware, embedder: "lmkiln.Model | None" = None) -> "Faq":
-        options: dict[str, Any] = asdict(self) | {"embedder": embedder or self.embedder}
+    def load(
+        self, faq: Name, reading: ReadOptions, hardware: Hardware, embedder: "lmkiln.Model | None" = None
+    ) -> "Faq":
+        options: dict[str, Any] = asdict(self) | reading.given() | {"embedder": embedder or self.embedder}
         return lmkiln.load_faq(faq, **options, device=hardware.device or "auto", threads=hardware.threads)
 
 

@@ -8,21 +8,21 @@ from cyclopts import Parameter
 
 import lmkiln
 from lmkiln.cli.common import (
-    Column,
     Data,
     Device,
-    Encoding,
     Hardware,
     Json,
     ModelName,
     ModelSettings,
     Name,
     Plugin,
+    Reading,
     Text,
     TrainSettings,
     print_json,
     text_or_stdin,
 )
+from lmkiln.readers.options import ReadOptions
 
 
 def compare(
@@ -40,8 +40,7 @@ def compare(
     model: ModelSettings = None,
     train: TrainSettings = None,
     tokenizer: Name | None = None,
-    column: Column = None,
-    encoding: Encoding = None,
+    reading: Reading = ReadOptions(),
     hardware: Hardware = Hardware(),
     as_json: Json = False,
 ) -> None:
@@ -81,6 +80,7 @@ def compare(
         A tokenizer.json file or a model whose tokenizer to reuse.
     """
     given = {name: value for name, value in locals().items() if name not in ("variant", "sweep", "hardware", "as_json")}
+    given |= given.pop("reading").given()
     try:
         rates = [float(rate) for rate in sweep.split(",")] if sweep else []
     except ValueError:

@@ -1,20 +1,18 @@
 """The commands that run a model."""
 
 import sys
-from dataclasses import asdict
 from typing import Annotated
 
 from cyclopts import Parameter
 
 import lmkiln
 from lmkiln.cli.common import (
-    Column,
     Data,
     Json,
     Loading,
     ModelName,
     Name,
-    SheetColumns,
+    Reading,
     Text,
     json_object,
     print_json,
@@ -22,6 +20,7 @@ from lmkiln.cli.common import (
     report_unread,
     text_or_stdin,
 )
+from lmkiln.readers.options import ReadOptions
 
 
 def generate(
@@ -120,8 +119,7 @@ def evaluate(
     /,
     *data: Data,
     faq: Name | None = None,
-    column: Column = None,
-    columns: SheetColumns = SheetColumns(),
+    reading: Reading = ReadOptions(),
     loading: Loading = Loading(),
     as_json: Json = False,
 ) -> None:
@@ -144,10 +142,10 @@ def evaluate(
     faq
         A sheet to match against, with the model (or none) as the embedder.
     """
-    named = asdict(columns)
+    named = reading.given()
     loaded = None if faq and model == "none" else loading.load(model, precision="f32")
     if loaded and not faq:
-        scores = loaded.evaluate(data, column=column, **named)
+        scores = loaded.evaluate(data, **named)
     else:
         scores = lmkiln.load_faq(faq or "", embedder=loaded or "none", **named).accuracy(data)
     if as_json:

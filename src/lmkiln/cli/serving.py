@@ -6,7 +6,8 @@ from typing import Annotated
 from cyclopts import Parameter
 
 import lmkiln
-from lmkiln.cli.common import Loading, Matching, Name
+from lmkiln.cli.common import Loading, Matching, Name, Reading
+from lmkiln.readers.options import ReadOptions
 
 
 def serve(
@@ -19,6 +20,7 @@ def serve(
     api_key: Annotated[str | None, Parameter(env_var="LMKILN_API_KEY")] = None,
     allow_host: list[str] | None = None,
     matching: Matching = Matching(),
+    reading: Reading = ReadOptions(),
     loading: Loading = Loading(),
 ) -> None:
     """Serve an OpenAI-compatible API and a web page, and print the address.
@@ -49,7 +51,7 @@ def serve(
     def open_service() -> Service:
         served = loading.load(model) if model else None
         encoder = Loading(loading.device, loading.threads).load(embedder) if embedder else None
-        return Service(served, matching.load(faq, loading, encoder) if faq else None, encoder)
+        return Service(served, matching.load(faq, reading, loading, encoder) if faq else None, encoder)
 
     def announce(address: str) -> None:
         print(address, flush=True)

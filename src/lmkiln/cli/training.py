@@ -1,7 +1,6 @@
 """The commands that train."""
 
 import sys
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,18 +8,18 @@ from cyclopts import Parameter
 
 from lmkiln.cli import STARTED
 from lmkiln.cli.common import (
-    Column,
     Data,
     Hardware,
     Json,
     ModelSettings,
     Name,
     Plugin,
-    SheetColumns,
+    Reading,
     TrainSettings,
     print_json,
     printable,
 )
+from lmkiln.readers.options import ReadOptions
 
 if TYPE_CHECKING:
     from lmkiln.training.config import RunConfig
@@ -46,8 +45,7 @@ def train(
     task: str | None = None,
     plugin: Plugin = None,
     tokenizer: Name | None = None,
-    column: Column = None,
-    columns: SheetColumns = SheetColumns(),
+    reading: Reading = ReadOptions(),
     hardware: Hardware = Hardware(),
     as_json: Json = False,
 ) -> None:
@@ -64,7 +62,7 @@ def train(
     Parameters
     ----------
     data
-        Files, folders or globs: text, Markdown, code, JSON, JSON Lines, CSV, TSV, xlsx or Parquet, gzipped too.
+        Files, folders or globs: text, code, documents, tables or JSON. `lmkiln data` shows how they are read.
     out
         A new folder for the model.
     time
@@ -93,11 +91,11 @@ def train(
         A tokenizer.json file or a model whose tokenizer to reuse.
     """
     given = {
-        name: value for name, value in locals().items() if name not in ("config", "columns", "hardware", "as_json")
+        name: value for name, value in locals().items() if name not in ("config", "reading", "hardware", "as_json")
     }
     from lmkiln.training.config import RunConfig
 
-    options = RunConfig.gather(config, **given, **asdict(columns), **hardware.given())
+    options = RunConfig.gather(config, **given, **reading.given(), **hardware.given())
     from lmkiln.training import run
 
     outcome = run.train(options, STARTED, _CLOSING_SECONDS, with_sample=not as_json)

@@ -1,17 +1,17 @@
 """Conversations as token ids, through a model's chat template."""
 
-import json
 import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import accumulate, islice
-from typing import Any, NamedTuple, TypedDict, cast
+from itertools import accumulate, islice, takewhile
+from typing import Any, NamedTuple, NotRequired, TypedDict, cast
 
 import tokenizers
 
+from lmkiln.core.chat_preambles import SYSTEM_AND_LAST_QUESTION, split_preamble
 from lmkiln.core.chat_template import ChatTemplate
-from lmkiln.core.tokenizer import CHARACTERS_PER_TOKEN, LONGEST_PROMPT, TURN_END, TURN_START, SpecialTokens, Tokenizer
+from lmkiln.core.tokenizer import CHARACTERS_PER_TOKEN, LONGEST_PROMPT, Tokenizer
 from lmkiln.errors import UserError, unknown
 
 ROLES = ("system", "user", "assistant", "tool")
@@ -19,32 +19,6 @@ MOST_MESSAGES = 100_000
 # Put into the spelling of a special token in a message, so that it stays text.
 _BREAK = "\U0010fffd"
 
-_CHATML = (
-    "{% for message in messages %}"
-    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
-    "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
-)
-# For a vocabulary that has no special tokens for turns.
-_PLAIN = (
-    "{% for message in messages %}{{ message['role'] | capitalize + ': ' + message['content'] }}"
-    "{{ eos_token if message['role'] == 'assistant' else '\\n' }}"
-    "{% endfor %}{% if add_generation_prompt %}{{ 'Assistant:' }}{% endif %}"
-)
-# Training can put these before a template: the first for a model that knows only single questions, and the
-# second to supply the system prompt that it always had.
-_LAST_QUESTION = "{% set messages = messages[-1 if add_generation_prompt else -2:] %}"
-_SYSTEM_AND_LAST_QUESTION = (
-    "{% set messages = (messages[:1] if messages[0]['role'] == 'system' else [])"
-    " + (messages[1:] if messages[0]['role'] == 'system' else messages)[-1 if add_generation_prompt else -2:] %}"
-)
-_DEFAULT_SYSTEM = (
-    "{% if messages[0]['role'] != 'system' %}{% set messages = [{'role': 'system', 'content': ",
-    "}] + messages %}{% endif %}",
-)
-_PREAMBLE = re.compile(
-    f"(?P<single>{re.escape(_LAST_QUESTION)}|{re.escape(_SYSTEM_AND_LAST_QUESTION)})?"
-    f'({re.escape(_DEFAULT_SYSTEM[0])}"([^"\\\\]|\\\\.)*"{re.escape(_DEFAULT_SYSTEM[1])})?'
-)
 _OPEN_END = "\U0010fffc "  # stands where a message is to be continued; its space shows whether the template trims
 _RESERVED_VARIABLES = ("messages", "add_generation_prompt")
 
@@ -56,6 +30,13 @@ class Message(TypedDict):
 
     role: str
     content: str
+    tool_calls: NotRequired[list[dict[str, Any]]]
+    weight: NotRequired[int]  # 0 for a reply that training is to read, and not to learn
+
+
+class Conversation(NamedTuple):
+    messages: list[Message]
+    variables: Variables | None = None  # such as its tools
 
 
 class ChatPrompt(NamedTuple):
@@ -74,38 +55,6 @@ def _example(parts: Iterable[list[int]]) -> ChatExample:
         example.tokens.extend(ids)
         example.loss_mask.extend([number % 2 == 1] * len(ids))
     return example
-
-
-def with_chat_template(tokenizer: Tokenizer, conversations: Sequence[Sequence[Message]]) -> SpecialTokens:
-    """The tokenizer's special tokens, with a template that makes any chat look like those that are learnt.
-
-    A model that only ever sees single questions can make nothing of a history, so it is shown only the last
-    question, and a system prompt only if it has seen one. One that all conversations share becomes the default.
-    """
-    special_tokens = tokenizer.special_tokens
-    preamble, template = _split_preamble(special_tokens.chat_template or "")
-    knows_history = bool(template) and not preamble["single"]
-    if not template:
-        if {TURN_START, TURN_END} <= tokenizer.special_ids.keys():
-            template, ends = _CHATML, tuple(dict.fromkeys([tokenizer.special_ids[TURN_END], *special_tokens.ends]))
-        elif special_tokens.ends:
-            template, ends = _PLAIN, special_tokens.ends
-        else:
-            raise UserError("This tokenizer has no end token, so a model could not learn where an answer stops.")
-        named = special_tokens.named and special_tokens.named | {"eos_token": tokenizer.backend.id_to_token(ends[0])}
-        special_tokens = SpecialTokens(start=special_tokens.start, ends=ends, named=named)
-    systems = {each[0]["content"] if each[0]["role"] == "system" else None for each in conversations}
-    if len(systems) == 1 and (shared := next(iter(systems))) is not None:
-        template = json.dumps(shared, ensure_ascii=False).join(_DEFAULT_SYSTEM) + template
-    if not knows_history and all(len(each) - (each[0]["role"] == "system") <= 2 for each in conversations):
-        template = (_LAST_QUESTION if systems == {None} else _SYSTEM_AND_LAST_QUESTION) + template
-    return special_tokens.model_copy(update={"chat_template": template})
-
-
-def _split_preamble(template: str) -> tuple[re.Match[str], str]:
-    preamble = _PREAMBLE.match(template)
-    assert preamble  # both parts are optional
-    return preamble, template[preamble.end() :]
 
 
 def checked_messages(messages: str | Iterable[Mapping[str, Any]]) -> list[Message]:
@@ -142,7 +91,7 @@ class ChatFormat:
         self._special = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
         self._names = tokenizer.named_tokens()
         self._template = ChatTemplate(source := tokenizer.special_tokens.chat_template or "")
-        self._single_question = _split_preamble(source)[0]["single"]
+        self._single_question = split_preamble(source)[0]["single"]
 
     def _escaped(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -196,7 +145,7 @@ class ChatFormat:
         """The ids that ask for a reply, without as many of the oldest turns as it takes to fit `room`."""
         count = len(messages)
         if self._single_question and count > 1:
-            with_system = self._single_question == _SYSTEM_AND_LAST_QUESTION and messages[0]["role"] == "system"
+            with_system = self._single_question == SYSTEM_AND_LAST_QUESTION and messages[0]["role"] == "system"
             messages = [messages[0], messages[-1]] if with_system else messages[-1:]
         system = list(messages[: messages[0]["role"] == "system"])
         offsets = [0, *accumulate(len(message["content"]) for message in messages)]
@@ -225,7 +174,7 @@ class ChatFormat:
                 break
         return ChatPrompt(tokens, count - len(system) - len(messages[start:]))
 
-    def examples(self, conversations: Iterable[Sequence[Message]]) -> Iterator[list[ChatExample]]:
+    def examples(self, conversations: Iterable[Conversation]) -> Iterator[list[ChatExample]]:
         """One example for each conversation, unless the template rewrites earlier turns once others follow."""
         waiting = map(self._exchanges, conversations)
         while some := list(islice(waiting, 1000)):
@@ -247,15 +196,22 @@ class ChatFormat:
         plain = self.tokenizer.encode_all(["" if _BREAK in text else text for text in texts], special=True)
         return [self.encode(text) if _BREAK in text else ids for text, ids in zip(texts, plain, strict=True)]
 
-    def _exchanges(self, messages: Sequence[Message]) -> list[list[str]]:
+    def _exchanges(self, conversation: Conversation) -> list[list[str]]:
         """For each example, the text that is only read and the text that is learnt, in turn."""
+        messages, variables = conversation
         examples: list[list[str]] = []
         written, ends = "", self.tokenizer.special_tokens.ends
         for index, message in enumerate(messages):
-            if message["role"] != "assistant" or index == 0:
+            if message["role"] != "assistant" or index == 0 or message.get("weight") == 0:
                 continue
-            asking, answered = self.render(messages[:index], True), self.render(messages[: index + 1], False)
-            if not answered.startswith(asking):
+            asking = self.render(messages[:index], True, variables)
+            answered = self.render(messages[: index + 1], False, variables)
+            if not answered.startswith(asking) and message.keys() & {"tool_calls", "reasoning_content", "thinking"}:
+                # Only the template can write those, so the reply starts where the two texts part.
+                asking = "".join(
+                    one for one, _ in takewhile(lambda pair: pair[0] == pair[1], zip(asking, answered, strict=False))
+                )
+            elif not answered.startswith(asking):
                 answered = asking + self._escaped(message["content"])
             answer = answered[len(asking) :]
             end = next(

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lmkiln.core.chat import Message
+from lmkiln.core.chat import Conversation
+from lmkiln.core.chat_fields import fit_fields
 from lmkiln.errors import UserError
 from lmkiln.readers.token_stream import ScoredText
 from lmkiln.system.progress import progress_bar
@@ -16,7 +17,8 @@ if TYPE_CHECKING:
     from lmkiln.model import Model
 
 
-def scored_answers(model: "Model", conversations: list[list[Message]]) -> list[ScoredText]:
+def scored_answers(model: "Model", conversations: list[Conversation]) -> list[ScoredText]:
+    fit_fields(model.tokenizer, conversations)
     texts = []
     for examples in model.chat_format.examples(conversations):
         for ids, loss_mask in examples:

@@ -12,8 +12,8 @@ from lmkiln.match.accents import Accents
 from lmkiln.match.index import lexical_index, question_vectors
 from lmkiln.match.watching import Watched
 from lmkiln.model import Model
-from lmkiln.readers.columns import Columns
-from lmkiln.readers.sheets import read_answered
+from lmkiln.readers.layouts.answered import read_answered
+from lmkiln.readers.options import ReadOptions
 from lmkiln.readers.sources import Paths, Source
 from lmkiln.readers.spelling import folded
 
@@ -53,9 +53,8 @@ class Matches:
 class _Sheet:
     """One version of the files."""
 
-    def __init__(self, source: Source, columns: Columns, embedder: Model | None) -> None:
-        sheet = read_answered(source, columns)
-        rows = dict.fromkeys(zip(sheet.questions, sheet.answers, strict=True))
+    def __init__(self, source: Source, embedder: Model | None) -> None:
+        rows = dict.fromkeys(row[:2] for row in read_answered(source))
         self.questions, self.answers = ([row[side] for row in rows] for side in (0, 1))
         keys = [folded(question) for question in self.questions]
         self.rows_by_key: dict[str, list[int]] = {}
@@ -75,13 +74,11 @@ def _composed(text: str) -> str:
 class Faq:
     """Made by `lmkiln.load_faq`. It follows edits to its files, and several threads may use it."""
 
-    def __init__(
-        self, data: Paths, embedder: Model | None, columns: Columns, encoding: str | None, threshold: float | None
-    ) -> None:
+    def __init__(self, data: Paths, embedder: Model | None, reading: ReadOptions, threshold: float | None) -> None:
         self.embedder = embedder
         self.threshold = threshold if threshold is not None else THRESHOLD if embedder else LEXICAL_THRESHOLD
-        self._columns, self._encoding = columns, encoding
-        self._files = Watched(data, lambda paths: _Sheet(Source.find(paths, encoding=encoding), columns, embedder))
+        self._reading = reading
+        self._files = Watched(data, lambda paths: _Sheet(Source.find(paths, reading), embedder))
         if embedder is not None:
             asked, stored = (embedder.embed(_UNRELATED, True, prompt_name=name) for name in ("query", "document"))
             self._floor = float(np.clip((asked @ stored.T)[np.triu_indices(len(asked), 1)].mean(), 0, 0.99))
@@ -142,8 +139,8 @@ class Faq:
 
     def accuracy(self, data: Paths) -> dict[str, float]:
         """For a sheet of other questions with the right answers: how often the best match has that answer."""
-        asked = read_answered(Source.find(data, encoding=self._encoding), self._columns)
-        results = self.match(asked.questions, top=1)
-        right = [result.matches[0].answer == answer for result, answer in zip(results, asked.answers, strict=True)]
+        asked = read_answered(Source.find(data, self._reading))
+        results = self.match([row.question for row in asked], top=1)
+        right = [result.matches[0].answer == row.answer for result, row in zip(results, asked, strict=True)]
         matched = [result.matched for result in results]
         return {"accuracy": float(np.mean(right)), "matched": float(np.mean(matched)), "queries": len(results)}

@@ -38,3 +38,8 @@ def spellings(question: str) -> list[str]:
     forms += [form.lower() for form in forms]
     forms += [without_diacritics(form) for form in forms]
     return list(dict.fromkeys(form for form in forms if form))
+
+
+def is_question(text: str) -> bool:
+    """Whether it ends in some script's question mark."""
+    return text.rstrip(" *_\"'”’)").endswith(("?", "？", "؟", "\u037e", "፧"))

@@ -44,7 +44,9 @@ def _data_arguments(options: RunConfig) -> list[str]:
     def listed(paths: Any) -> list[str]:
         return list(map(str, as_list(paths or ())))
 
-    flags = {name: listed(getattr(options, name)) for name in ("val", "tokenizer", "column", "encoding")}
+    flags = {name: listed(getattr(options, name)) for name in ("val", "tokenizer")}
+    for name, value in options.reading.given().items():
+        flags[name.replace("_", "-")] = value if isinstance(value, list) else [str(value)]
     return listed(options.data) + [
         word for name, values in flags.items() for value in values for word in (f"--{name}", value)
     ]

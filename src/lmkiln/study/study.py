@@ -14,7 +14,7 @@ from lmkiln.errors import UserError, validated
 from lmkiln.formats import open_tokenizer
 from lmkiln.nn.devices import fast_precision, resolve_device
 from lmkiln.nn.plugins import load_plugin, with_plugin
-from lmkiln.readers.sheets import holds_conversations
+from lmkiln.readers.layouts.kinds import kind_of
 from lmkiln.study.design import FORMAT_VERSION, LADDER, SHAPE, Design, Score, Variant
 from lmkiln.study.runner import Job
 from lmkiln.study.workers import run_jobs
@@ -54,7 +54,7 @@ class Study:
     ) -> None:
         self.folder, self._options = options.out, options
         self._source, self._validation = options.sources()
-        if holds_conversations(self._source, options.columns):
+        if kind_of(self._source) == "conversations":
             raise UserError("A study trains on text, not on questions and answers. Name a --column to read as text.")
         self._task, self._device = TextTask(self._source, self._validation), resolve_device(options.device)
         self._threads = resolve_threads(options.threads)

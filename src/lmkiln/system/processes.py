@@ -1,11 +1,13 @@
 """Child processes: those that run a module of this package, and those that a user's program forks."""
 
+import gc
 import os
 import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 
@@ -54,3 +56,15 @@ def python_module(
     search_path = os.pathsep.join(filter(None, sys.path))
     command = [sys.executable, "-P", "-m", name, *arguments]
     return subprocess.Popen(command, env={**environment, "PYTHONPATH": search_path}, **options)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """While many small objects are made and kept, Python's cycle collector would visit them all again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

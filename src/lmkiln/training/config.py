@@ -9,14 +9,14 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from lmkiln.core.presets import DEFAULT_PRESET, get_preset, get_size
 from lmkiln.errors import UserError, unknown, validated
-from lmkiln.readers.columns import Columns
+from lmkiln.readers.options import OPTION_NAMES, ReadOptions
 from lmkiln.readers.sources import Paths, Source
 from lmkiln.system.hardware import check_device
 from lmkiln.training.settings import DEFAULT_SECONDS, TrainSettings, normalise_keys, parse_time, read_config
 from lmkiln.training.tasks import task_choices
 
 # These say where and how to run, not what to make, so a resumed run may change them.
-_CIRCUMSTANCES = ("data", "out", "val", "resume", "device", "threads", "column", "encoding")
+_CIRCUMSTANCES = ("data", "out", "val", "resume", "device", "threads", "reading")
 ADJUSTABLE = ("micro_batch_size", "recompute", "workers", "precision", "compile", "tensorboard")
 _SHORTCUTS = {"time": "seconds", "steps": "steps", "seed": "seed"}  # for training settings
 
@@ -39,12 +39,7 @@ class RunConfig(BaseModel):
     lora: Annotated[int, Field(ge=1, le=1024)] | None = None
     task: str | None = None
     tokenizer: str | os.PathLike[str] | None = None
-    column: str | None = None
-    question_column: str | None = None
-    answer_column: str | None = None
-    context_column: str | None = None
-    label_column: str | None = None
-    encoding: str | None = None
+    reading: ReadOptions = ReadOptions()
     device: str = "auto"
     threads: int | None = None
 
@@ -54,13 +49,15 @@ class RunConfig(BaseModel):
         saved = read_config(Path(config).expanduser()) if config else {}
         if "from" in saved:
             saved["base"] = saved.pop("from")
-        for name in (saved.keys() | given.keys()) - cls.model_fields.keys() - _SHORTCUTS.keys():
-            raise unknown("option", name, [*cls.model_fields, *_SHORTCUTS])
+        known = [*(name for name in cls.model_fields if name != "reading"), *OPTION_NAMES, *_SHORTCUTS]
+        for name in (saved.keys() | given.keys()) - set(known):
+            raise unknown("option", name, known)
         saved, given = _sections(saved), _sections(given)
         if given.keys() & {"time", "steps"}:  # a budget replaces the file's
             saved["train"] = {name: value for name, value in saved["train"].items() if name not in ("seconds", "steps")}
         merged = saved | given | {section: saved[section] | given[section] for section in ("model", "train")}
         merged["train"] = validated(TrainSettings, merged["train"], "train").model_dump(include=set(merged["train"]))
+        merged["reading"] = ReadOptions.of({name: merged[name] for name in OPTION_NAMES if name in merged})
         gathered = validated(cls, merged | {"out": Path(out).expanduser()}, "")
         gathered._check()
         return gathered
@@ -82,14 +79,10 @@ class RunConfig(BaseModel):
         seconds: float | None = self.train.get("seconds", None if self.train.get("steps") else DEFAULT_SECONDS)
         return seconds
 
-    @property
-    def columns(self) -> Columns:
-        return Columns(self.question_column, self.answer_column, self.context_column, self.label_column)
-
     def sources(self) -> tuple[Source, Source | None]:
         """The files to train on, and those to validate on if any were named."""
-        source = Source.find(self.data, self.column, self.encoding)
-        return source, Source.find(self.val, self.column, self.encoding) if self.val else None
+        source = Source.find(self.data, self.reading)
+        return source, Source.find(self.val, self.reading) if self.val else None
 
     def asked(self) -> dict[str, str]:
         """The choices that make the model what it is, each spelt as a flag and its value."""

@@ -14,7 +14,7 @@ from lmkiln.formats import open_checkpoint, open_tokenizer
 from lmkiln.nn.devices import DTYPES, fast_precision, memory_advice
 from lmkiln.nn.fused.ops import FusedOps
 from lmkiln.nn.plugins import load_plugin, with_plugin
-from lmkiln.readers.sheets import holds_conversations
+from lmkiln.readers.layouts.kinds import kind_of
 from lmkiln.system import storage
 from lmkiln.system.hardware import resolve_threads
 from lmkiln.training import machine, report
@@ -26,7 +26,7 @@ from lmkiln.training.planner import Planner
 from lmkiln.training.resuming import saved_plan
 from lmkiln.training.state import PICTURE, RunFolder, Saved
 from lmkiln.training.task import Task
-from lmkiln.training.tasks import task_choices, task_class
+from lmkiln.training.tasks import task_class, task_for, task_names
 from lmkiln.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -130,8 +130,8 @@ class _TrainCommand:
 
 def _open_task(config: RunConfig, folder: RunFolder, deadline: float) -> Task:
     name, (source, validation) = config.task, config.sources()
-    if name is None and config.resume and (folder.path / checkpoint.MANIFEST).exists():
-        name = (checkpoint.read_manifest(folder.path).training or {}).get("task")
-    if name is None or name == "lm" or name not in task_choices():
-        name = "chat" if holds_conversations(source, config.columns) else "text"
-    return task_class(name)(source, validation, config.columns, deadline)
+    if name in (None, "lm") and config.resume and (folder.path / checkpoint.MANIFEST).exists():
+        name = (checkpoint.read_manifest(folder.path).training or {}).get("task", name)
+    if name not in task_names():
+        name = task_for(kind_of(source), language_model=name == "lm")
+    return task_class(name)(source, validation, deadline)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from lmkiln.core.checkpoint import Manifest
 from lmkiln.nn import Transformer
-from lmkiln.readers.columns import Columns
+from lmkiln.readers.options import ReadOptions
 from lmkiln.readers.sources import Source
 from lmkiln.system import storage
 from lmkiln.training.data.batches import Batch, Batches
@@ -15,6 +15,18 @@ from lmkiln.training.planner import Planner
 
 if TYPE_CHECKING:
     from lmkiln.training.step import StepRunner
+
+
+class _Reading:
+    """The columns as a run's fingerprint spells them. Saved runs hold that, so this is part of their format."""
+
+    def __init__(self, options: ReadOptions) -> None:
+        self._options = options
+
+    def __repr__(self) -> str:
+        roles = ("question", "answer", "context", "label")
+        named = (f"{role}={getattr(self._options, role + '_column')!r}" for role in roles)
+        return f"Columns({', '.join(named)})"
 
 
 class Task:
@@ -31,9 +43,10 @@ class Task:
     base_share = 0.0  # of the saved weights, which are then an average of the base model's and the tuned ones
     closing_tokens = 0  # that `final_metrics` will run the model on
 
-    def __init__(self, source: Source, validation: Source | None, columns: Columns, deadline: float) -> None:
+    def __init__(self, source: Source, validation: Source | None, deadline: float) -> None:
         """A task that can do with part of its data stops reading at `deadline`, by `time.monotonic`."""
-        self.fingerprint = storage.digest([each.fingerprint() for each in (source, validation) if each], columns)
+        contents = [each.fingerprint() for each in (source, validation) if each]
+        self.fingerprint = storage.digest(contents, _Reading(source.options))
 
     def plan(self, planner: Planner) -> RunPlan:
         raise NotImplementedError

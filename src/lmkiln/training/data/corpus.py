@@ -15,7 +15,8 @@ import numpy as np
 import xxhash
 
 from lmkiln.errors import UserError
-from lmkiln.readers.documents import END, stream_documents
+from lmkiln.readers.layouts.texts import stream_documents
+from lmkiln.readers.records import END
 from lmkiln.readers.sources import Source
 from lmkiln.system import storage
 from lmkiln.system.progress import remark, remarks

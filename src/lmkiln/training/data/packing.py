@@ -24,7 +24,7 @@ class Example(NamedTuple):
     tokens: np.ndarray
     counted: np.ndarray
     fields: Mapping[str, np.ndarray | np.generic]
-    split: int = 0  # if not 0, a second text starts here
+    splits: tuple[int, ...] = ()  # where its second and later texts start
 
 
 def _arrange(lengths: Sequence[int], length: int) -> list[list[int]]:
@@ -54,7 +54,9 @@ def _fill(rows: Sequence[Sequence[Example]], length: int) -> Batch:
             tokens[row, at:end], counted[row, at:end], starts[row, at + 1 : end] = example.tokens, example.counted, 0
             for name, value in example.fields.items():
                 fields[name][row, at:end] = value
-            starts[row, at + example.split], at = 1, end
+            for split in example.splits:
+                starts[row, at + split] = 1
+            at = end
     return Batch(tokens, counted, fields | {"segments": starts.cumsum(axis=1)})
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from lmkiln.core.tokenizer import Tokenizer
 from lmkiln.errors import UserError
-from lmkiln.readers.documents import END
+from lmkiln.readers.records import END
 from lmkiln.readers.token_stream import SEPARATOR, encode_stream
 from lmkiln.system import storage
 from lmkiln.training.data.corpus import Corpus, Progress, code_identity

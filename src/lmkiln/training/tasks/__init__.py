@@ -10,10 +10,21 @@ if TYPE_CHECKING:
 LANGUAGE_MODELLING = ("text", "chat")  # a user asks for either as "lm", and the data decides between them
 
 
+def task_names() -> list[str]:
+    """This imports no task, and so no torch."""
+    return [module.name for module in pkgutil.iter_modules(__path__)]
+
+
 def task_choices() -> list[str]:
-    """What --task takes. This imports no task, and so no torch."""
-    names = (module.name for module in pkgutil.iter_modules(__path__))
-    return ["lm", *(name for name in names if name not in LANGUAGE_MODELLING)]
+    """What --task takes."""
+    return ["lm", *(name for name in task_names() if name not in LANGUAGE_MODELLING)]
+
+
+def task_for(kind: str, language_model: bool = False) -> str:
+    """The task for a kind of record, unless the user names one."""
+    if kind == "conversations":
+        return "chat"
+    return "text" if language_model else {"pairs": "embed"}.get(kind, "text")
 
 
 def task_class(name: str) -> "type[Task]":

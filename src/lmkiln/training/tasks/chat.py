@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from lmkiln.core.chat import ChatExample, ChatFormat, Message, with_chat_template
+from lmkiln.core.chat import ChatExample, ChatFormat, Conversation, Message
+from lmkiln.core.chat_fields import fit_fields, tokenizer_for
 from lmkiln.core.checkpoint import Manifest
 from lmkiln.core.tokenizer import Tokenizer
 from lmkiln.errors import UserError
 from lmkiln.jit.abi import round_up
 from lmkiln.nn import Transformer
-from lmkiln.readers.columns import Columns
-from lmkiln.readers.sheets import read_conversations
+from lmkiln.readers.layouts.conversations import read_conversations
 from lmkiln.readers.sources import Source
 from lmkiln.readers.spelling import spellings
 from lmkiln.system.progress import quantity
@@ -43,33 +43,31 @@ _TURN_BYTES = 20  # about what a template adds to a message
 _LONGEST_NEW_CONTEXT = 8192  # that a model from scratch is given unasked: one stray row must not set its size
 _LABEL_WORDS = 4  # an answer this short is a label, a number or a name
 
-Conversation = list[Message]
-
 
 class ChatTask(Task):
     name = "chat"
 
-    def __init__(self, source: Source, validation: Source | None, columns: Columns, deadline: float) -> None:
-        super().__init__(source, validation, columns, deadline)
-        rows = read_conversations(source, columns)
+    def __init__(self, source: Source, validation: Source | None, deadline: float) -> None:
+        super().__init__(source, validation, deadline)
+        rows = read_conversations(source)
         self._memorise = len(rows) <= SMALL_SHEET_ROWS
-        self._rows, self._held_out = rows, read_conversations(validation, columns) if validation else []
+        self._rows, self._held_out = rows, read_conversations(validation) if validation else []
         if not (self._memorise or validation):
             self._rows, self._held_out = hold_out(rows, list(map(_first_question, rows)))
         self._variants = _typed_variants(self._rows) if self._memorise else [[row] for row in self._rows]
 
     def plan(self, planner: Planner) -> RunPlan:
-        size = sum(len(message["content"].encode()) for row in self._rows for message in row)
+        size = sum(len(message["content"].encode()) for row in self._rows for message in row.messages)
         # A sheet is to be memorised, so its size does not limit the model's.
         sizing = 40 * size if self._memorise else size
         tokenizer = planner.tokenizer
         if tokenizer is None:
             variants = self._variants[:: ceil(size / 4e6)]
-            texts = [message["content"] for each in variants for variant in _extremes(each) for message in variant]
+            texts = [text for each in variants for variant in _extremes(each) for text in _texts(variant)]
             tokenizer = Tokenizer.train(
                 [*texts, *["user\nassistant\nsystem\n"] * len(variants)], planner.new_spec(sizing).vocab_size
             )
-        tokenizer = Tokenizer(tokenizer.backend, with_chat_template(tokenizer, [*self._rows, *self._held_out]))
+        tokenizer = tokenizer_for(tokenizer, [*self._rows, *self._held_out])
         chat = ChatFormat(tokenizer)
         lengths = _token_counts(chat, self._variants[:: ceil(len(self._variants) / _SAMPLE)])
         # Sequences suit most rows. The few steps that hold a longer one get longer sequences.
@@ -102,12 +100,13 @@ class ChatTask(Task):
         """The rows that may have the most tokens. Tokenizing all of a large sheet would use up a short budget."""
 
         def size(variants: list[Conversation]) -> int:
-            return sum(len(message["content"].encode()) + _TURN_BYTES for message in variants[0])
+            return sum(len(text.encode()) + _TURN_BYTES for text in _texts(variants[0]))
 
         return heapq.nlargest(_SAMPLE // 4, [*self._variants, *([row] for row in self._held_out)], key=size)
 
     def prepare(self, plan: RunPlan) -> None:
         chat, settings, trouble = ChatFormat(plan.tokenizer), plan.settings, Counter[str]()
+        fit_fields(plan.tokenizer, [*self._rows, *self._held_out])
         length = plan.sequence_length
         longest = plan.data.longest or length
         variants, stored = [], []
@@ -173,9 +172,9 @@ def _with_greedy_decoding(manifest: Manifest) -> Manifest:
 
 def _have_one_form(rows: Sequence[Conversation]) -> bool:
     """Whether nearly all answers are JSON, very short, quoted from the question, or shared with many other rows."""
-    answers = Counter(row[-1]["content"] for row in rows)
+    answers = Counter(row.messages[-1]["content"] for row in rows)
 
-    def is_fixed(row: Conversation) -> bool:
+    def is_fixed(row: list[Message]) -> bool:
         answer = row[-1]["content"]
         if answers[answer] >= 3 or any(answer in message["content"] for message in row[:-1]):
             return True
@@ -185,7 +184,7 @@ def _have_one_form(rows: Sequence[Conversation]) -> bool:
             return len(answer.split()) <= _LABEL_WORDS and len(answer.encode()) <= 10 * _LABEL_WORDS
         return True
 
-    return sum(map(is_fixed, rows)) >= 0.9 * len(rows)
+    return sum(is_fixed(row.messages) for row in rows) >= 0.9 * len(rows)
 
 
 def _token_counts(chat: ChatFormat, rows: Sequence[list[Conversation]]) -> np.ndarray:
@@ -201,7 +200,14 @@ def _token_counts(chat: ChatFormat, rows: Sequence[list[Conversation]]) -> np.nd
 
 
 def _first_question(row: Conversation) -> str:
-    return next((message["content"] for message in row if message["role"] == "user"), "")
+    return next((message["content"] for message in row.messages if message["role"] == "user"), "")
+
+
+def _texts(row: Conversation) -> list[str]:
+    """About what the template will write of it."""
+    texts = [message["content"] for message in row.messages]
+    structures = [row.variables, *(message.get("tool_calls") for message in row.messages)]
+    return texts + [json.dumps(each, ensure_ascii=False) for each in structures if each]
 
 
 def _extremes(variants: list[Conversation]) -> list[Conversation]:
@@ -211,20 +217,18 @@ def _extremes(variants: list[Conversation]) -> list[Conversation]:
 
 def _typed_variants(rows: Sequence[Conversation]) -> list[list[Conversation]]:
     """Each row with its last question as people type it, except where that could also be another row's."""
-    asked = [spellings(row[-2]["content"]) if len(row) in (2, 3) and row[-2]["role"] == "user" else [] for row in rows]
+    turns = [row.messages for row in rows]
+    asked = [spellings(row[-2]["content"]) if len(row) in (2, 3) and row[-2]["role"] == "user" else [] for row in turns]
     answers: dict[str, set[str]] = {}
-    for row, variants in zip(rows, asked, strict=True):
+    for row, variants in zip(turns, asked, strict=True):
         for variant in variants:
-            answers.setdefault(variant, set()).add(row[-1]["content"])
+            answers.setdefault(variant, set()).add(repr(row[-1]))
+
+    def typed(row: Conversation, question: str) -> Conversation:
+        return row._replace(messages=[*row.messages[:-2], Message(role="user", content=question), row.messages[-1]])
+
     return [
-        [
-            row,
-            *(
-                [*row[:-2], Message(role="user", content=variant), row[-1]]
-                for variant in variants[1:]
-                if len(answers[variant]) == 1
-            ),
-        ]
+        [row, *(typed(row, variant) for variant in variants[1:] if len(answers[variant]) == 1)]
         for row, variants in zip(rows, asked, strict=True)
     ]
 

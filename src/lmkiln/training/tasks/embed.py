@@ -1,15 +1,14 @@
-"""Learning vectors for texts: from questions that share an answer or label, from pairs, or from scored pairs."""
+"""Learning vectors for texts: from questions that share an answer or label, or from pairs or triplets."""
 
 import logging
 from collections.abc import Mapping, Sequence
-from itertools import islice, zip_longest
+from itertools import accumulate, islice, zip_longest
 from math import ceil
 from typing import Any, cast
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from lmkiln.core.checkpoint import Pooling
 from lmkiln.core.tokenizer import Tokenizer
@@ -17,45 +16,46 @@ from lmkiln.engine.embedding import Splitter
 from lmkiln.errors import UserError
 from lmkiln.jit.abi import round_up
 from lmkiln.nn import Transformer
-from lmkiln.nn.loss import head_loss
-from lmkiln.readers.columns import Columns
-from lmkiln.readers.sheets import read_answered, read_pairs
+from lmkiln.readers.layouts.answered import read_answered
+from lmkiln.readers.layouts.kinds import kind_of
+from lmkiln.readers.layouts.pairs import read_pairs
+from lmkiln.readers.records import Pair
 from lmkiln.readers.sources import Source
 from lmkiln.readers.spelling import folded, spellings
 from lmkiln.system.progress import quantity
 from lmkiln.training.data.batches import Batch, Noise
 from lmkiln.training.data.packing import Example, ExampleBatches, hold_out, pack
-from lmkiln.training.objective import JointObjective, Objective
+from lmkiln.training.objective import Objective
 from lmkiln.training.plan import DataSettings, RunPlan
 from lmkiln.training.planner import Planner
 from lmkiln.training.step import StepRunner
 from lmkiln.training.task import Task
+from lmkiln.training.vector_losses import ClassLoss, ContrastiveLoss, ScoreLoss, class_directions, pool
 
 log = logging.getLogger(__name__)
 
 _FEW_FOR_A_CLASS = 5  # with fewer questions to an answer, the answer and other spellings are examples too
 _LONGEST = 256  # the context of a new encoder, as in all-MiniLM-L6-v2
-_SHARPNESS = 16.0  # multiplies cosines before a softmax; sentence-transformers has 20
 _MOST_HELD_OUT = 300  # an accuracy is then good to about 2 points
 _TYPICAL_MEMBERS = 16  # enough to stand for a class
 # An even average keeps most of what tuning gains, and undoes most of what it harms (Wortsman et al., 2022, WiSE-FT).
 # On five sheets with one wording to an answer, the worst change in top-1 went from -3.5 points to about -1.
 _UNCHECKED_BASE_SHARE = 0.5
 
-Row = tuple[Sequence[str], float]  # one text and its class, or a pair and its score
+Row = tuple[Sequence[str], float]  # one text and its class, a pair and its score, or a triplet
 
 
 class EmbedTask(Task):
     name = "embed"
 
-    def __init__(self, source: Source, validation: Source | None, columns: Columns, deadline: float) -> None:
-        super().__init__(source, validation, columns, deadline)
+    def __init__(self, source: Source, validation: Source | None, deadline: float) -> None:
+        super().__init__(source, validation, deadline)
         self._classes: dict[str, int] = {}
         self._scored = self._sparse = False
         self._questions = 0  # the first rows; any others are answers
         self._stored: Batch | None = None  # what held-out texts are matched against
-        self._rows = self._read(source, columns, first=True)
-        self._held_out = self._read(validation, columns, first=False) if validation else []
+        self._rows = self._read(source, first=True)
+        self._held_out = self._read(validation, first=False) if validation else []
         if not self._classes and not validation:  # classes are held out only to be compared with a base
             self._rows, self._held_out = hold_out(
                 self._rows, [texts[0] for texts, _ in self._rows], most=_MOST_HELD_OUT
@@ -63,24 +63,30 @@ class EmbedTask(Task):
         if len(self._classes or self._rows) < 2:
             raise UserError("Learning what is alike takes at least two different answers, labels or pairs.")
 
-    def _read(self, source: Source, columns: Columns, first: bool) -> list[Row]:
-        pairs = read_pairs(source, columns)
-        if not first and (pairs is None, bool(pairs and pairs.scores)) != (bool(self._classes), self._scored):
+    def _read(self, source: Source, first: bool) -> list[Row]:
+        pairs = read_pairs(source) if kind_of(source, for_encoder=True) == "pairs" else None
+        scored = pairs is not None and pairs[0].score is not None
+        if not first and (pairs is None, scored) != (bool(self._classes), self._scored):
             raise UserError("The --val file must have the same kind of rows as the data.")
         if pairs is None:
-            sheet = read_answered(source, columns)
+            sheet = read_answered(source)
             if first:
-                self._classes = {answer: number for number, answer in enumerate(dict.fromkeys(sheet.answers))}
-                self._questions = len(sheet.questions)
-                self._sparse = len(sheet.questions) < _FEW_FOR_A_CLASS * len(self._classes)
-            texts = list(zip(sheet.questions, sheet.answers, strict=True))
-            texts += [(answer, answer) for answer in self._classes if first and self._sparse and not sheet.labels]
+                self._classes = {
+                    answer: number for number, answer in enumerate(dict.fromkeys(row.answer for row in sheet))
+                }
+                self._questions = len(sheet)
+                self._sparse = len(sheet) < _FEW_FOR_A_CLASS * len(self._classes)
+            texts = [(row.question, row.answer) for row in sheet]
+            if first and self._sparse and not any(row.is_label for row in sheet):
+                texts += [(answer, answer) for answer in self._classes]
             return [([text], self._classes[answer]) for text, answer in texts if answer in self._classes]
-        scores = np.array(pairs.scores or [0.0] * len(pairs.firsts))
+        if any(pair.negatives for pair in pairs) if first else len(self._rows[0][0]) == 3:
+            return _triplets(pairs)
+        scores = np.array([pair.score or 0.0 for pair in pairs])
         if first:
-            self._scored, self._range = pairs.scores is not None, (min(0.0, scores.min()), scores.max())
+            self._scored, self._range = scored, (min(0.0, scores.min()), scores.max())
         targets = (np.interp(scores, self._range, (0, 1000)).round() / 1000).tolist()  # from 0 to 1
-        return list(zip(zip(pairs.firsts, pairs.seconds, strict=True), targets, strict=True))
+        return [((pair.first, pair.second), target) for pair, target in zip(pairs, targets, strict=True)]
 
     def plan(self, planner: Planner) -> RunPlan:
         texts = [text for row, _ in self._rows for text in row]
@@ -117,7 +123,7 @@ class EmbedTask(Task):
         settings, length, parts = plan.settings, plan.sequence_length, len(self._rows[0][0])
         self._longest = longest = plan.data.longest or length // parts
         # Each text gets the prompt that matching will give it. Both texts of a scored pair are of one kind.
-        names = (None, None) if self._scored else ("query", "document")
+        names = (None, None) if self._scored else ("query", "document", "document")
         self._splitters = [Splitter(plan.tokenizer, plan.manifest.pooling, plan.spec.context, name) for name in names]
         rows, held_out = self._rows, self._held_out
         if plan.data.held_out:
@@ -125,14 +131,14 @@ class EmbedTask(Task):
         noise = Noise(plan.tokenizer)
 
         def disturb(some: list[Example], random: np.random.Generator) -> list[Example]:
-            texts = [text for each in some for text in (each.tokens[: each.split], each.tokens[each.split :])[-parts:]]
+            texts = [text for each in some for text in np.split(each.tokens, each.splits)]
             thinned = noise.thin(texts, settings.noise, random)
             fitting = iter([new if len(new) <= longest else old for old, new in zip(texts, thinned, strict=True)])
             return [_example([next(fitting) for _ in range(parts)], each.fields) for each in some]
 
         variants, noisy = self._variants(plan.data.sample(rows)), disturb if settings.noise else None
         self.batches = ExampleBatches(variants, length, settings.batch_size, settings.seed, noisy)
-        kind = "scored pairs" if self._scored else "pairs"
+        kind = "scored pairs" if self._scored else "triplets" if parts == 3 else "pairs"
         if self._classes:
             kind = f"texts of {len(self._classes):,} classes"
             self._class_members = pack(self._examples(_some_of_each_class(rows)), length)
@@ -183,10 +189,10 @@ class EmbedTask(Task):
             model.head.requires_grad_(False)
         pooling = plan.manifest.pooling.mode
         if not self._classes:
-            return ScoreLoss(model, pooling) if self._scored else ContrastiveLoss(model, pooling)
+            return ScoreLoss(model, pooling) if self._scored else ContrastiveLoss(model, pooling, len(self._rows[0][0]))
         shape = (len(self._classes), model.spec.width)
         if tuning:
-            directions = _class_directions(model, pooling, self._class_members, shape)
+            directions = class_directions(model, pooling, self._class_members, shape)
         else:
             directions = torch.randn(shape, generator=torch.Generator().manual_seed(plan.settings.seed)) * 0.1
         return ClassLoss(model, pooling, directions, plan.settings.label_smoothing)
@@ -197,13 +203,22 @@ class EmbedTask(Task):
             return None
 
         def vectors(objective: Objective, tokens: Tensor, counted: Tensor, segments: Tensor, labels: Tensor) -> Tensor:
-            pooled, places = _pool(objective.model, cast(ClassLoss, objective).pooling, tokens, counted, segments)
+            pooled, places = pool(objective.model, cast(ClassLoss, objective).pooling, tokens, counted, segments)
             return pooled[places]
 
         batches, width = (self.validation, self._stored), runner.objective.model.spec.width
         asked, stored = (runner.evaluate(batch, vectors, (width,)) for batch in batches)
         truths, labels = (batch.fields["labels"][batch.counted] for batch in batches)
         return float(np.mean(labels[(asked @ stored.T).argmax(1).cpu().numpy()] == truths))
+
+
+def _triplets(pairs: Sequence[Pair]) -> list[Row]:
+    """One for each negative. A pair that has none gets another pair's second text, as any batch would give it."""
+    return [
+        ((pair.first, pair.second, negative), 0.0)
+        for number, pair in enumerate(pairs)
+        for negative in pair.negatives or [pairs[number - len(pairs) // 2].second]
+    ]
 
 
 def _some_of_each_class(rows: Sequence[Row]) -> list[Row]:
@@ -228,77 +243,7 @@ def _spare_wordings(rows: Sequence[Row], questions: int) -> tuple[list[Row], lis
 def _example(texts: Sequence[np.ndarray], fields: Mapping[str, Any]) -> Example:
     """Its one term of the loss stands at its first token."""
     tokens = np.concatenate(texts)
-    return Example(tokens, np.arange(len(tokens)) == 0, fields, len(texts[0]) if len(texts) > 1 else 0)
-
-
-def _pool(model: Transformer, mode: str, tokens: Tensor, counted: Tensor, segments: Tensor) -> tuple[Tensor, Tensor]:
-    """A unit vector for each segment, and the places among them of the examples' first texts."""
-    hidden = model.hidden(tokens, segments=segments).flatten(0, 1).float()
-    firsts = F.pad(segments.diff() != 0, (1, 0), value=True).flatten()
-    (places,) = torch.where(counted.flatten()[firsts])
-    if mode in ("first", "last"):
-        return F.normalize(hidden[firsts if mode == "first" else firsts.roll(-1)]), places
-    numbers, pooled = firsts.cumsum(0) - 1, hidden.new_zeros(int(firsts.sum()), hidden.shape[1])
-    if mode == "max":
-        pooled = pooled.scatter_reduce(0, numbers[:, None].expand_as(hidden), hidden, "amax", include_self=False)
-        return F.normalize(pooled), places
-    return F.normalize(pooled.index_add(0, numbers, hidden)), places
-
-
-@torch.no_grad()
-def _class_directions(model: Transformer, pooling: str, members: Batch, shape: tuple[int, int]) -> Tensor:
-    """Where a trained model already puts each class. Random directions would first undo what it knows."""
-    sums = torch.zeros(shape)
-    model.eval()
-    for rows in np.array_split(np.arange(len(members.tokens)), 1 + members.tokens.size // 4096):
-        arrays = {name: torch.from_numpy(array) for name, array in members.rows(rows).arrays().items()}
-        labels = arrays.pop("labels")[arrays["counted"]]
-        vectors, places = _pool(model, pooling, **arrays)
-        sums.index_add_(0, labels, vectors[places])
-    model.train()
-    return F.normalize(sums)
-
-
-class ClassLoss(Objective):
-    """Cross-entropy over a text's cosines with a learnt direction for each class."""
-
-    def __init__(self, model: Transformer, pooling: str, directions: Tensor, label_smoothing: float) -> None:
-        super().__init__(model)
-        self.pooling, self.classes, self.label_smoothing = pooling, nn.Parameter(directions), label_smoothing
-
-    def forward(self, tokens: Tensor, counted: Tensor, segments: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        vectors, places = _pool(self.model, self.pooling, tokens, counted, segments)
-        return head_loss(vectors[places] * _SHARPNESS, F.normalize(self.classes), labels[counted], self.label_smoothing)
-
-
-class ScoreLoss(Objective):
-    """The squared difference between a pair's cosine and its score."""
-
-    def __init__(self, model: Transformer, pooling: str) -> None:
-        super().__init__(model)
-        self.pooling = pooling
-
-    def forward(self, tokens: Tensor, counted: Tensor, segments: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
-        vectors, places = _pool(self.model, self.pooling, tokens, counted, segments)
-        loss = ((vectors[places] * vectors[places + 1]).sum(-1) - scores[counted]).square().sum()
-        return loss, loss.detach()
-
-
-class ContrastiveLoss(JointObjective):
-    """Each text of a pair must pick its partner from those of all the pairs in the batch."""
-
-    def __init__(self, model: Transformer, pooling: str) -> None:
-        super().__init__(model)
-        self.pooling, self.output_shape = pooling, (2, model.spec.width)
-
-    def forward(self, tokens: Tensor, counted: Tensor, segments: Tensor) -> Tensor:
-        vectors, places = _pool(self.model, self.pooling, tokens, counted, segments)
-        return torch.stack([vectors[places], vectors[places + 1]], dim=1)
-
-    def joint_loss(self, outputs: Tensor) -> Tensor:
-        logits = outputs[:, 0] @ outputs[:, 1].T * _SHARPNESS
-        order = torch.arange(len(outputs), device=outputs.device)
-        return (F.cross_entropy(logits, order, reduction="sum") + F.cross_entropy(logits.T, order, reduction="sum")) / 2
+    return Example(tokens, np.arange(len(tokens)) == 0, fields, tuple(accumulate(map(len, texts[:-1]))))
 
 
 TASK = EmbedTask

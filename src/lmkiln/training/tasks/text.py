@@ -8,7 +8,6 @@ import numpy as np
 from lmkiln.core.tokenizer import Tokenizer
 from lmkiln.errors import UserError
 from lmkiln.nn import Transformer
-from lmkiln.readers.columns import Columns
 from lmkiln.readers.sources import Source
 from lmkiln.readers.token_stream import ScoredText
 from lmkiln.system import storage
@@ -30,9 +29,7 @@ _MOST_VALIDATION_BYTES = 20 << 20  # more would not make the figure noticeably s
 class TextTask(Task):
     name, sample_prompt = "text", ""
 
-    def __init__(
-        self, source: Source, validation: Source | None, columns: Columns | None = None, deadline: float = float("inf")
-    ) -> None:
+    def __init__(self, source: Source, validation: Source | None, deadline: float = float("inf")) -> None:
         self._source, self._validation_source, self._deadline = source, validation, deadline
         self._identities = [each.fingerprint() for each in (source, validation) if each]
         self.fingerprint = storage.digest(self._identities)
