@@ -17,7 +17,7 @@ WORDS = "A pot is thrown on the wheel, number {0}. "
 # The limit; the file's name, first line, repeated part and number of parts; the command, with the file also on stdin.
 CASES = [
     ("2,000,000 rows of CSV", "in.csv", "question,answer\n", ROW, 2_000_001, "train in.csv --out out"),
-    ("2,000,000 rows of JSON Lines", "in.jsonl", "", RECORD, 2_000_001, "match in.jsonl a --embedder none"),
+    ("500,000 rows to match against", "in.jsonl", "", RECORD, 2_000_001, "match in.jsonl a --embedder none"),
     ("2,000,000 texts to embed", "in.txt", "", ROW, 2_000_001, f"embed {GPT2} in.txt --out out"),
     ("512 MB of JSON", "in.json", "", RECORD * 100, 70_000, "train in.json --out out"),
     ("A line of 128 MB", "in.jsonl", "", WORDS * 100, 40_000, "train in.jsonl --out out"),

@@ -80,6 +80,7 @@ def specs(draw, widths=_WIDTHS, head_sizes=_HEAD_SIZES, **fixed):
     }
     flags = {name: pick(True, False) for name in ("qk_norm", "qkv_bias", "out_bias", "mlp_bias", "causal")}
     flags["qk_norm"] &= head_size > 1  # the norm of one number is its sign, which rounding can flip
+    settings["distance_buckets"] = 0 if (flags | fixed)["causal"] else pick(0, 8, 32)
     return Spec(**settings | flags | fixed)
 
 

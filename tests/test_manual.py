@@ -24,10 +24,9 @@ from saved_files import delimited, written
 from servers import serving
 
 import lmkiln
-from lmkiln.core import checkpoint
+from lmkiln.core import checkpoint, encoders
 from lmkiln.core.tokenizer import Tokenizer
 from lmkiln.formats.preset_layouts import gated_layout
-from lmkiln.match.faq import DEFAULT_EMBEDDER
 from lmkiln.study import study
 from lmkiln.training.config import RunConfig
 
@@ -67,6 +66,8 @@ def files(tmp_path_factory):
         "novels/two.txt": text[200_000:],
         "intents.csv": delimited([["text", "intent"], *intents[::2]]),
         "test.csv": delimited([["text", "intent"], *intents[1::2]]),
+        "manuals/kiln.md": "# The kiln\n\n## Firing\n\nA firing takes nine hours.\n",
+        "asked.csv": "question,answer\ncan I pay in cash,Cards and bank transfers. We do not take cash.\nIs it hot?,\n",
         "tokenizer.json": tokenizer.to_json(),
         "tasks/lambada.yaml": TASK,  # data sets are not downloaded
         "passages.jsonl": "\n".join(json.dumps({"text": passage}) for passage, _ in intents[:20]),
@@ -90,7 +91,10 @@ def shrink(monkeypatch):
         ("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_spec("llama", context=256), chatting),
         ("openai-community/gpt2", tiny_spec("gpt2", layers=6, vocab_size=4000), tokenizer),
         ("sentence-transformers/all-MiniLM-L6-v2", tiny_spec(causal=False), tokenizer),
-        (DEFAULT_EMBEDDER, tiny_spec(causal=False), tokenizer),
+        *(
+            (name, tiny_spec(causal=False), tokenizer)
+            for name in (encoders.ENGLISH, encoders.MULTILINGUAL, encoders.FAST_MULTILINGUAL)
+        ),
     ]:
         checkpoint.write_folder(Path(name), tiny_checkpoint(spec, own))
     gather = RunConfig.gather

@@ -13,6 +13,7 @@ from lmkiln.cpu.packing import Packing
 from lmkiln.jit import library
 from lmkiln.jit.target import current_target
 from lmkiln.match import index
+from lmkiln.match.embedders import Embedder
 from lmkiln.system import hardware, storage
 from lmkiln.training.data import corpus
 
@@ -100,7 +101,7 @@ def test_packed_weights_and_vectors_follow_the_code_that_made_them(edit, tmp_pat
 
     def new_files():
         known = set(cache.rglob("*"))
-        index.question_vectors(lmkiln.load(tmp_path / "model", precision="f32"), ["fox"], sheet)
+        index.stored_vectors(Embedder(lmkiln.load(tmp_path / "model", precision="f32")), ["fox"], sheet)
         return {path.suffix for path in set(cache.rglob("*")) - known}
 
     assert new_files() >= {".f32", ".vectors"} and not new_files()

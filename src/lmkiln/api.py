@@ -2,6 +2,7 @@
 
 import time as clock
 from collections.abc import Mapping, Sequence
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,7 @@ from lmkiln.formats import open_checkpoint, open_tokenizer
 from lmkiln.model import Model
 from lmkiln.readers.options import ReadOptions
 from lmkiln.readers.records import Passage
-from lmkiln.readers.sources import Paths
+from lmkiln.readers.sources import Paths, as_list, find_files
 from lmkiln.system import storage
 from lmkiln.system.progress import notices
 
@@ -121,24 +122,20 @@ def load_faq(
     threads: int | None = None,
     **reading: Any,
 ) -> "Faq":
-    """Index a table of questions and answers, for `match`.
+    """Index a sheet of questions and answers, or documents, for `match`.
 
-    embedder: any model; the multilingual MiniLM by default, or "none" to match by spelling alone.
-    threshold: the score from which a match is good enough.
+    embedder: any model, or "none" to match by spelling alone. By default, one that suits the files' language.
+    threshold: the probability from which an answer is given outright; 0.7 by default.
+    Other options say how to read the files, as question_column and encoding do.
     """
-    from lmkiln.match.faq import DEFAULT_EMBEDDER, Faq
-    from lmkiln.readers.sources import as_list, find_files
+    from lmkiln.match.faq import Faq
 
-    find_files(data := as_list(data))  # a mistyped name should not cost a download
-    if str(embedder).lower() == "none" and embedder is not None:
-        model = None
-    else:
-        model = (
-            embedder
-            if isinstance(embedder, Model)
-            else load(embedder or DEFAULT_EMBEDDER, device=device, threads=threads)
-        )
-    return Faq(data, model, ReadOptions.of(reading), threshold)
+    options, data = ReadOptions.of(reading), as_list(data)
+    loader = partial(load, device=device, threads=threads)
+    if embedder is None or isinstance(embedder, Model):
+        return Faq(data, embedder or loader, options, threshold)
+    find_files(data)  # a mistyped name should not cost a download
+    return Faq(data, None if str(embedder).lower() == "none" else loader(embedder), options, threshold)
 
 
 def load_speaker(

@@ -26,10 +26,11 @@ from lmkiln.engine.stopping import StopFilter
 from lmkiln.engine.stream import Stream, complete
 from lmkiln.errors import UserError, unknown
 from lmkiln.readers.options import ReadOptions
+from lmkiln.readers.sources import Source
 from lmkiln.system.processes import ForkSafeLock
-from lmkiln.system.progress import progress_bar
 
 if TYPE_CHECKING:
+    from lmkiln.evaluation.classification import Classification
     from lmkiln.inspection.views import Inspection
     from lmkiln.nn import Transformer
 
@@ -41,7 +42,6 @@ Messages = str | Sequence[Mapping[str, Any]]
 DEFAULT_MAX_TOKENS = 256
 MOST_LOGPROBS = 20
 LARGEST_BIAS = 100  # as in OpenAI's API
-_EMBEDDED_TOGETHER = (4096, 1 << 22)  # texts, and characters: as Python lists, their ids take much more room
 
 
 class GenerationOptions(TypedDict, total=False):
@@ -266,54 +266,44 @@ class Model:
     def embed_and_count(
         self, texts: Sequence[Prompt], normalize: bool | None, prompt_name: str | None, truncate: bool = False
     ) -> embedding.Embedded:
-        pooling = self.checkpoint.manifest.pooling
-        splitter = embedding.Splitter(self.tokenizer, pooling, self.spec.context, prompt_name)
-        vectors, row, tokens = np.empty((len(texts), self.dimensions), np.float32), 0, 0
-        sizes = [(1, len(text) if isinstance(text, str) else 0) for text in texts]
-        with progress_bar("Embedding") as show:
-            for start, end in scoring.runs_that_fit(sizes, _EMBEDDED_TOGETHER):
-                some = texts[start:end]
-                strings = iter(splitter.encode([text for text in some if isinstance(text, str)]))
-                ids = [next(strings) if isinstance(text, str) else self.prompt_tokens(text) for text in some]
-                windows = [splitter.split(splitter.cut(each, splitter.limit) if truncate else each) for each in ids]
-                tokens += sum(len(window) for each in windows for window in each)
-                for pooled in embedding.embed(self.scheduler, windows, pooling.mode, splitter.unpooled):
-                    # sentence-transformers shortens a vector after its own normalising, and before the caller's.
-                    if pooling.normalize and normalize is None:
-                        pooled = _unit(pooled)
-                    pooled = pooled[:, : self.dimensions]
-                    vectors[row : row + len(pooled)] = _unit(pooled) if normalize else pooled
-                    row += len(pooled)
-                    show(row / len(texts), f"{row:,} texts")
-        return embedding.Embedded(vectors, tokens)
+        splitter = embedding.Splitter(self.tokenizer, self.checkpoint.manifest.pooling, self.spec.context, prompt_name)
+        return embedding.embed_texts(
+            self.scheduler, splitter, texts, self.prompt_tokens, self.dimensions, normalize, truncate
+        )
+
+    @overload
+    def classify(self, texts: str) -> "Classification": ...  # type: ignore[overload-overlap]
+
+    @overload
+    def classify(self, texts: Iterable[str]) -> list["Classification"]: ...
+
+    def classify(self, texts: str | Iterable[str]) -> "Classification | list[Classification]":
+        """A classifier's `label`, its `probability`, all `probabilities` and whether it is `unsure`, for each text."""
+        from lmkiln.evaluation.classification import classify
+
+        return classify(self, [texts])[0] if isinstance(texts, str) else classify(self, list(texts))
+
+    @cached_property
+    def class_directions(self) -> np.ndarray:
+        return embedding.unit(self.checkpoint.weights["classifier.weight"])
+
+    def predict(self, data: Any, out: str | Path, **reading: Any) -> int:
+        """Write every row of the files to `out`, with the model's label beside it. It returns the number of rows."""
+        from lmkiln.evaluation.prediction import predict
+
+        return predict(self, Source.find(data, ReadOptions.of(reading)), out)
 
     def attention(self, text: Prompt) -> np.ndarray:
         """(layers, heads, query, key) float32 attention weights."""
-        from lmkiln.inspection import capture
-        from lmkiln.nn.devices import cpu_threads
+        from lmkiln.inspection import views
 
-        tokens = self.prompt_tokens(text)
-        capture.check_length(self.spec, len(tokens))
-        with cpu_threads(self.runtime.threads):
-            return capture.attention_maps(capture.trace(self.module, tokens), self.spec, len(tokens))
+        return views.attention(self, self.prompt_tokens(text))
 
     def inspect(self, text: Prompt) -> "Inspection":
         """Attention, surprise, predictions by layer and weights over depth. It shows in a notebook, and has `save`."""
-        from lmkiln.inspection import capture
-        from lmkiln.inspection.views import Inspection
-        from lmkiln.nn.devices import cpu_threads
+        from lmkiln.inspection import views
 
-        tokens = self.prompt_tokens(text)
-        capture.check_length(self.spec, len(tokens))
-        with cpu_threads(self.runtime.threads):
-            seen = vars(capture.capture(self.module, tokens))
-        return Inspection(
-            **seen,
-            tokens=self.tokenizer.readable(tokens),
-            title=self.short_name,
-            spec=self.spec,
-            tokenizer=self.tokenizer,
-        )
+        return views.inspect(self, self.prompt_tokens(text))
 
     @property
     def short_name(self) -> str:
@@ -327,18 +317,14 @@ class Model:
 
     def evaluate(
         self, data: Any, column: str | None = None, encoding: str | None = None, **reading: Any
-    ) -> dict[str, float]:
+    ) -> dict[str, Any]:
         """Measure the model on files. Load it with precision="f32" for the standard figures.
 
-        Text gives bits per byte, questions with answers the loss on the answers, and scored pairs a correlation.
+        Text gives bits per byte, questions with answers their loss, pairs a correlation, and labels an accuracy.
         """
         from lmkiln.evaluation import evaluate
 
         return evaluate(self, data, ReadOptions.of(reading | {"column": column, "encoding": encoding}))
-
-
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    return np.asarray(vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12))
 
 
 def _is_whole(value: object) -> bool:

@@ -116,11 +116,7 @@ def test_help_imports_nothing_heavy():
 def test_a_faq_chat_gives_stored_answers_and_writes_its_own_only_when_asked(cli, bot, invent, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("do you sell clay\nWho invented the telephone?\n"))
     output = cli("chat", bot, "--faq", FAQ, "--embedder", "none", *["--invent"] * invent)[1]
-    assert (
-        "speckled stoneware" in output
-        and "stored answer to: Do you sell clay?" in output
-        and "No stored question" in output
-    )
+    assert "10 kg.\n\n— Do you sell clay? (faq.csv, row 16)" in output and ("no answer" in output) != invent
     assert ("written by the model" in output, "Nobody" in output) == (invent, invent)
 
 
@@ -131,12 +127,18 @@ def test_match_embed_and_eval_of_matching(cli, bot, tmp_path):
         "question": "Can I bring my dog?",
         "answer": "Only assistance dogs, because of the clay dust.",
         "score": 1.0,
+        "source": "faq.csv, row 22",
     }
-    assert json.loads(lines[0]) == {"query": "can i bring my dog", "matched": True, "matches": [best]}
+    assert json.loads(lines[0]) == {
+        "query": "can i bring my dog",
+        "outcome": "answer",
+        "matched": True,
+        "matches": [best],
+    }
     assert len(lines) == 2 and not json.loads(lines[1])["matched"]
     cli("embed", bot, queries, "--out", tmp_path / "v.npy")
     np.testing.assert_array_equal(np.load(tmp_path / "v.npy"), lmkiln.load(bot).embed(["can i bring my dog", "zzz"]))
-    asked = written(tmp_path / "t.csv", f'question,answer\nmy dog,"{best["answer"]}"\nsell clay,wrong\n')
+    asked = written(tmp_path / "t.csv", f'question,answer\nmy dog,"{best["answer"]}"\nsell clay,"{best["answer"]}"\n')
     assert json.loads(cli("eval", "none", asked, "--faq", FAQ, "--json")[1])["accuracy"] == 0.5
 
 

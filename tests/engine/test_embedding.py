@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 import torch
+import transformers
 from helpers import edit_json, random_model, random_tokens, tiny_model
 from sentence_transformers import SentenceTransformer
 from transformers import AutoModel, AutoTokenizer, BertConfig, BertModel, BertTokenizer
@@ -143,3 +144,19 @@ def test_matching_gives_questions_the_query_prompt_and_stored_ones_the_other(enc
     )
     lmkiln.load_faq(tmp_path / "faq.csv", embedder=model).match("the dog")
     assert {"passage: the fox", "query: the dog"} <= set(read)
+
+
+@pytest.mark.parametrize("family", ["MPNet", "XLMRoberta", "Roberta"])
+@pytest.mark.parametrize(("backend", "precision"), [(None, "f32"), ("torch", "f32"), (None, "int8")])
+def test_encoders_give_transformers_states_for_short_and_long_texts(family, backend, precision, tmp_path):
+    torch.manual_seed(0)
+    shape = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 70}
+    config = getattr(transformers, f"{family}Config")(vocab_size=300, max_position_embeddings=202, **shape)
+    theirs = getattr(transformers, f"{family}ForMaskedLM")(config).eval().requires_grad_(False)
+    for name, weight in theirs.named_parameters():
+        weight += (2 if "relative" in name else 0.1) * torch.randn_like(weight)
+    theirs.save_pretrained(tmp_path)
+    texts = [torch.randint(2, 300, (length,)).tolist() for length in (1, 17, 64, 200)]
+    expected = [theirs.base_model(torch.tensor([ids])).last_hidden_state[0].mean(0) for ids in texts]
+    found = lmkiln.load(tmp_path, backend=backend, precision=precision).embed(texts)
+    np.testing.assert_allclose(found, np.stack(expected), atol=2e-5 if precision == "f32" else 0.06)

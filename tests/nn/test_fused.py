@@ -17,7 +17,7 @@ def loss_and_gradients(model, backend, tokens, targets, segments=None, dtype=tor
     with ops.using(backend), torch.autocast("cpu", torch.bfloat16, enabled=dtype != torch.float32):
         loss = model.loss(tokens, targets, segments, label_smoothing=0.1)
     loss.backward()
-    return loss.item(), {name: weight.grad for name, weight in model.named_parameters()}
+    return loss.item(), {name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad}
 
 
 def assert_same_gradients(actual, expected, tolerance):
@@ -36,6 +36,8 @@ def test_any_architecture_gets_the_plain_loss_and_gradients(spec, time, packed):
     targets = random_tokens(spec, 3, time, seed=1) % spec.output_vocab_size
     targets[1, ::3] = -1
     segments = (tokens % 13 == 0).cumsum(-1) if packed else None
+    if spec.distance_buckets:  # or else attention would not be fused
+        model.distances.requires_grad_(False)
     expected = loss_and_gradients(model, ops.PLAIN, tokens, targets, segments)
     actual = loss_and_gradients(model, FusedOps(torch.float32), tokens, targets, segments)
     assert actual[0] == pytest.approx(expected[0], rel=1e-5)

@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 from helpers import chat_tokenizer, tiny_checkpoint, tiny_spec
 from saved_files import delimited, written
@@ -29,5 +27,5 @@ def bot(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(babbler):
-    with serving(babbler, "--faq", Path(__file__).parents[2] / "examples" / "faq.csv", "--embedder", "none") as running:
+    with serving(babbler) as running:
         yield running

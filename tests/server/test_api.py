@@ -92,9 +92,7 @@ def test_embeddings_are_the_same_as_base64_and_as_floats(client, model):
         np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), 1, rtol=1e-6)
 
 
-def test_matching_attention_and_health(server, model):
-    status, result = answer(server, "/v1/match", {"query": "do you sell clay", "top": 1})
-    assert (status, result["matched"], result["matches"][0]["question"]) == (200, True, "Do you sell clay?")
+def test_attention_and_health(server, model):
     assert answer(server, "/v1/attention", {"text": "The fox"})[1]["tokens"] == model.inspect("The fox").tokens
     assert answer(server, "/health") == (200, {"status": "ok"})
 

@@ -30,6 +30,12 @@ from lmkiln.readers.options import ReadOptions
 if TYPE_CHECKING:
     from lmkiln.core.chat import Message
 
+_OUTCOMES = {
+    "answer": "answer: the first",
+    "unsure": "unsure: it may be one of these",
+    "none": "none: these are only the nearest",
+}
+
 
 def chat(
     model: Annotated[Name | None, Parameter(help="A model to write answers with.")] = None,
@@ -58,7 +64,7 @@ def chat(
     Parameters
     ----------
     faq
-        A sheet whose stored answers are given for questions that match.
+        A sheet, or documents, to answer from.
     invent
         With --faq and a model: let the model write an answer when nothing matches.
     system
@@ -82,21 +88,21 @@ def chat(
     writer = loading.load(model) if model and (invent or not faq) else None
     if writer:
         writer.chat_format  # noqa: B018  # refuses a model that cannot chat, before the first question
+    from lmkiln.match.conversation import answer_in_chat, reply_text
+
     opening: list[Message] = [{"role": "system", "content": system}] if system else []
     history = opening[:]
+    before = None
     for question in _questions():
         if question == "/reset":
-            history = opening[:]
+            history, before = opening[:], None
             continue
-        found = sheet.match(question) if sheet is not None else None
         answer = ""
-        if found and found.matched:
-            best = found.matches[0]
-            answer = best.answer
-            print(printable(f"{answer}\n(stored answer to: {best.question}, score {best.score:.2f})"))
-        elif found:
-            print("No stored question matches well enough. The nearest are:")
-            print(printable("\n".join(f"  {match.score:.2f}  {match.question}" for match in found.matches)))
+        found = answer_in_chat(sheet, question, before) if sheet is not None else None
+        if found and not (writer and found.outcome == "none"):
+            answer = reply_text(found)
+            before = (question, answer)
+            print(printable(answer))
         asked: list[Message] = [*history, {"role": "user", "content": question}]
         if writer and not answer:
             if found:
@@ -143,16 +149,19 @@ def match(
     hardware: Hardware = Hardware(),
     as_json: Json = False,
 ) -> None:
-    """Find the stored questions that are closest to a new one, with their answers and scores.
+    """Answer a question from a sheet or from documents.
+
+    The outcome is answer, unsure or none. Each score is the probability that its answer is right.
 
     ```
     lmkiln match faq.xlsx "when do you open on sunday"
+    lmkiln match manuals/ "how do I descale it"
     ```
 
     Parameters
     ----------
     faq
-        A table of questions and answers, or of texts and labels.
+        A sheet of questions and answers, or a document or a folder of them.
     question
         The question to look up.
     queries
@@ -168,9 +177,14 @@ def match(
         if as_json:
             print_json(asdict(result))
             continue
-        print(printable(f"{result.query}  [{'matched' if result.matched else 'no good match'}]"))
+        print(printable(f"{result.query}  [{_OUTCOMES[result.outcome]}]"))
         for each in result.matches:
-            print(printable(f"  {each.score:.2f}  {each.question}\n        " + each.answer.replace("\n", "\n        ")))
+            print(
+                printable(
+                    f"  {each.score:.2f}  {each.question}  ({each.source})\n        "
+                    + each.answer.replace("\n", "\n        ")
+                )
+            )
 
 
 def embed(

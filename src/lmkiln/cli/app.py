@@ -3,7 +3,7 @@
 from cyclopts import App, Parameter
 
 import lmkiln
-from lmkiln.cli import answering, converting, previewing, research, running, serving, speaking, training
+from lmkiln.cli import answering, converting, measuring, previewing, research, running, serving, speaking, training
 
 app = App(
     name="lmkiln",
@@ -27,7 +27,8 @@ app.command(running.generate)
 app.command(answering.chat)
 app.command(answering.match)
 app.command(answering.embed)
-app.command(running.evaluate, name="eval")
+app.command(measuring.evaluate, name="eval")
+app.command(measuring.predict)
 app.command(research.compare)
 app.command(research.inspect)
 app.command(serving.serve)

@@ -70,9 +70,9 @@ class Matching:
     """How to match against a sheet."""
 
     embedder: Name | None = None
-    "A model for matching: the multilingual MiniLM by default, or none for no download."
+    "A model for matching: by default one that suits the language, or none for no download."
     threshold: float | None = None
-    "The score from which a match is good enough."
+    "The probability from which an answer is given outright. 0.7 by default."
 
     def load(
         self, faq: Name, reading: ReadOptions, hardware: Hardware, embedder: "lmkiln.Model | None" = None

@@ -12,6 +12,7 @@ _LONGEST_SHOWN = 400  # characters of one text
 _TASKS = {
     "text": "Text, which `train` learns to continue",
     "chat": "Conversations, whose replies `train` learns to write",
+    "classify": "Texts with labels, which `train` makes a classifier of",
     "embed": "Texts that are alike, which `train` learns vectors for",
 }
 

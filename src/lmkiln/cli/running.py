@@ -5,14 +5,10 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-import lmkiln
 from lmkiln.cli.common import (
-    Data,
     Json,
     Loading,
     ModelName,
-    Name,
-    Reading,
     Text,
     json_object,
     print_json,
@@ -20,7 +16,6 @@ from lmkiln.cli.common import (
     report_unread,
     text_or_stdin,
 )
-from lmkiln.readers.options import ReadOptions
 
 
 def generate(
@@ -112,48 +107,3 @@ def generate(
         print(printable(piece), end="", flush=True)
     print(flush=True)
     report_unread(stream.result())
-
-
-def evaluate(
-    model: ModelName,
-    /,
-    *data: Data,
-    faq: Name | None = None,
-    reading: Reading = ReadOptions(),
-    loading: Loading = Loading(),
-    as_json: Json = False,
-) -> None:
-    """Measure a model on text, in bits per byte.
-
-    Lower is better, and any two models can be compared. It runs in f32 unless --precision says otherwise.
-
-    On a table of scored pairs it gives the Spearman correlation of the model's cosines with the scores.
-    With --faq it gives the share of a table's questions whose best match has the right answer.
-
-    ```
-    lmkiln eval my-model held-out.txt
-    lmkiln eval my-embedder test.csv --faq train.csv
-    ```
-
-    Parameters
-    ----------
-    data
-        Files, folders or globs, as for train.
-    faq
-        A sheet to match against, with the model (or none) as the embedder.
-    """
-    named = reading.given()
-    loaded = None if faq and model == "none" else loading.load(model, precision="f32")
-    if loaded and not faq:
-        scores = loaded.evaluate(data, **named)
-    else:
-        scores = lmkiln.load_faq(faq or "", embedder=loaded or "none", **named).accuracy(data)
-    if as_json:
-        print_json(scores)
-        return
-    for name, value in scores.items():
-        print(
-            f"{name.replace('_', ' '):16}{value:,}"
-            if isinstance(value, int)
-            else f"{name.replace('_', ' '):16}{value:.4f}"
-        )

@@ -49,7 +49,7 @@ def train(
     hardware: Hardware = Hardware(),
     as_json: Json = False,
 ) -> None:
-    """Train a model on your text, or on a table of questions and answers.
+    """Train a model on your text, on questions and answers, or on texts with labels.
 
     Its size and settings follow from the data, the device and the budget.
 
@@ -86,7 +86,7 @@ def train(
     lora
         With --from: train adapters of this rank, which are merged in on saving.
     task
-        lm (the default) to write text or answers; embed to give texts vectors for matching.
+        lm to write text or answers, classify to label texts, or embed to give them vectors. The data decides.
     tokenizer
         A tokenizer.json file or a model whose tokenizer to reuse.
     """

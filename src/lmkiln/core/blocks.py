@@ -13,7 +13,9 @@ Shape = tuple[int, ...]
 Role = Literal[
     "embedding",
     "positions",
+    "distances",
     "head",
+    "classifier",
     "norm",
     "qkv",
     "qk_norm",
@@ -56,6 +58,18 @@ class Rotary:
         frequencies = 1 / periods / np.array(self.divisors or 1, np.float32)
         angles = np.outer(np.arange(context, dtype=np.float32), frequencies)
         return np.asarray(self.gain * np.hstack([np.cos(angles), np.sin(angles)]), np.float32)
+
+
+def distance_buckets(buckets: int, context: int) -> np.ndarray:
+    """(2 * context + 1,): the bucket of each key's position minus its query's, from -context on.
+
+    Each direction has half of the buckets. Half of those hold one distance each, and the rest widen up to 128.
+    """
+    offsets, exact = np.arange(-context, context + 1), buckets // 4
+    lengths = np.abs(offsets)
+    widening = np.log(np.maximum(lengths, 1).astype(np.float32) / exact) / np.float32(np.log(128 / exact)) * exact
+    within = np.where(lengths < exact, lengths, np.minimum(exact + widening.astype(np.int64), 2 * exact - 1))
+    return np.asarray(within + (offsets > 0) * 2 * exact)
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,15 @@ class Pooling(BaseModel):
         return "" if name in self.prompts else self.prompts.get(self.default_prompt_name or "", "")
 
 
+class Labels(BaseModel):
+    """A classifier's probabilities are a softmax of `sharpness` times a text's cosines with its classes' directions."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    names: tuple[str, ...] = ()
+    sharpness: float = Field(default=16.0, gt=0, lt=1e4)
+
+
 class Stage(BaseModel):
     """A finished training run that went into a model."""
 
@@ -116,6 +125,7 @@ class Manifest(BaseModel):
     sampling: Sampling = Sampling()
     stopping: Stopping = Stopping()
     pooling: Pooling = Pooling()
+    labels: Labels = Labels()
     encoder_logits: bool = False  # whether a model that is not causal has a trained head
     provenance: Provenance = Provenance()
     training: dict[str, Any] | None = None  # the resolved settings of the run that made it
@@ -124,6 +134,8 @@ class Manifest(BaseModel):
     def _consistent(self) -> Self:
         if max(self.special_tokens.start or 0, *self.special_tokens.ends, 0) >= self.model.vocab_size:
             raise ValueError("a special token is outside the vocabulary")
+        if len(self.labels.names) != self.model.classes:
+            raise ValueError("there must be a label for each class")
         return self
 
     @property

@@ -28,6 +28,7 @@ class Spec(BaseModel):
     kv_heads: Size = Field(default_factory=lambda given: given.get("heads", 1))
     head_size: Size = Field(default_factory=lambda given: given.get("width", 1) // given.get("heads", 1))
     output_vocab_size: VocabularySize = Field(default_factory=lambda given: given.get("vocab_size", 1))
+    classes: Annotated[int, Field(ge=0, le=1 << 16)] = 0  # of a classifier, which has a direction for each
     tied: bool = True
     norm: Literal["rms", "layer"] = "rms"
     norm_eps: Annotated[float, Field(gt=0, lt=1)] = 1e-5
@@ -36,6 +37,8 @@ class Spec(BaseModel):
     rotary_base: Annotated[float, Field(gt=1)] = 10_000.0
     rotary_divisors: tuple[Annotated[float, Field(gt=0)], ...] = ()  # slow each frequency, for long contexts
     rotary_gain: Annotated[float, Field(gt=0)] = 1.0
+    # A learned bias on each head's scores, for so many ranges of distance from query to key, as in T5 and MPNet.
+    distance_buckets: Annotated[int, Field(ge=0, le=128, multiple_of=4)] = 0
     mlp: Literal["swiglu", "gelu", "gelu_tanh", "relu2"] = "swiglu"
     mlp_width: Annotated[int, Field(ge=1, le=1 << 18)] = Field(default_factory=lambda given: _mlp_width(given))
     norm_bias: bool = False
@@ -70,6 +73,8 @@ class Spec(BaseModel):
             raise ValueError(f"rotary_divisors needs one value for each of {self.head_size // 2} frequencies")
         if self.tied and self.output_vocab_size != self.vocab_size:
             raise ValueError("a tied head needs output_vocab_size equal to vocab_size; set tied to false")
+        if self.distance_buckets and self.causal:
+            raise ValueError("distance_buckets is for encoders; set causal to false")
         if self.norm_bias and self.norm == "rms":
             raise ValueError("norm_bias needs norm to be 'layer'")
         return self
@@ -122,12 +127,16 @@ class Spec(BaseModel):
         norm = TensorSpec((self.width,), "norm")
         if self.positions == "learned":
             tensors |= module_tensors("positions", TensorSpec((self.context, self.width), "positions"))
+        if self.distance_buckets:
+            tensors |= module_tensors("distances", TensorSpec((self.distance_buckets, self.heads), "distances"))
         for sublayer in self.sublayers:
             tensors |= module_tensors(sublayer.norm, norm, self.norm_bias)
             tensors |= sublayer.part.tensors(sublayer.name, self.width)
         tensors |= self.wiring.tensors() | module_tensors("norm", norm, self.norm_bias)
         if not self.tied:
             tensors |= module_tensors("head", TensorSpec((self.output_vocab_size, self.width), "head"))
+        if self.classes:
+            tensors |= module_tensors("classifier", TensorSpec((self.classes, self.width), "classifier"))
         if not self.plugins:
             return tensors
         kept = {name: tensor for name, tensor in tensors.items() if part_of(name) not in self.plugins}

@@ -184,6 +184,12 @@ def _attend(op: Attention, row: int, rows: int, kv_head: int, queries: F32, cach
     for token in range(rows):
         seen = fields[token * ROW_FIELDS + END] - first
         for number in range(token * group, (token + 1) * group):
+            if given(op.distances):
+                head, position = kv_head * group + number % group, fields[token * ROW_FIELDS + POSITION]
+                biases, own = op.distances + (head * op.distance_stride - position), scores + number * stride
+                for index in range(0, seen, LANES):  # the softmax is yet to multiply by the keys' scales
+                    bias = load(biases, index) / load(key_scales, index) if halving else load(biases, index)
+                    store(own, index, load(own, index) + bias)
             factors[number] = _softmax(scores + number * stride, seen, end - first, (key_scales, value_scales), cached)
     for block in blocks:
         low, high = max(first, block * BLOCK), min(end, (block + 1) * BLOCK)
@@ -218,6 +224,9 @@ def _attend_short(op: Attention, row: int, count: int, keys: F32) -> None:
             for column in range(0, size, LANES):
                 transpose(flipped + column * LANES, LANES, queries + column, size)
             matmul((scores, LANES), (keys, size, 1), (flipped, LANES), (count, LANES, size), False, None)
+            for key in range(count if given(op.distances) else 0):
+                biases = op.distances + ((op.heads + head) * op.distance_stride + start - key)
+                store(scores, key * LANES, load(scores, key * LANES) + load(biases, 0))
             peaks, sums = floats(LOWEST), floats(0.0)
             for at in range(0, count * LANES, LANES):
                 peaks = maximum(peaks, load(scores, at))

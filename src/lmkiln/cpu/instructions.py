@@ -128,6 +128,8 @@ class Attention(NamedTuple):
     k_gain: F32
     eps: float
     rotary: F32
+    distances: F32  # the middle of the first of (2, heads) rows of biases: by key less query, then by query less key
+    distance_stride: int
     head_stride: int
     layer_offset: int  # within a block of the cache, in values
     block_stride: int

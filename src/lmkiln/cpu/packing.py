@@ -8,7 +8,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from lmkiln.core.blocks import AttentionSpec, MlpSpec, Role, TensorSpec
+from lmkiln.core.blocks import AttentionSpec, MlpSpec, Role, TensorSpec, distance_buckets
 from lmkiln.core.spec import Spec
 from lmkiln.core.weights import real_dtype
 from lmkiln.cpu.instructions import FLOAT_BITS, GROUP, PANEL, group_bytes
@@ -84,7 +84,7 @@ class Packing:
         self._tensors, width = spec.tensor_specs(), _padded(spec.width, GROUP)
         self.rotary_names = {rotary: f"rotary.{number}" for number, rotary in enumerate(spec.rotaries)}
         for name, tensor in self._tensors.items():
-            if tensor.role not in ("embedding", "positions", "head"):  # those come last
+            if tensor.role not in ("embedding", "positions", "distances", "head", "classifier"):  # see below
                 rows, columns = _places(name, tensor)
                 self._add(name, name, rows, columns, None if columns is None else self._bits(tensor.role))
         outputs = _padded(spec.output_vocab_size, PANEL)
@@ -98,6 +98,10 @@ class Packing:
             self._add("positions.weight", "positions.weight", np.arange(spec.context), width)
         for rotary, name in self.rotary_names.items():
             self._add(name, "", np.arange(spec.context), head_places(rotary.head_size, True), dtype=np.float32)
+        if spec.distance_buckets:  # with room on both sides for a whole vector to be loaded
+            self._add(
+                "distances", "", np.arange(2 * spec.heads), np.arange(2 * (spec.context + LANES) + 1), dtype=np.float32
+            )
 
     def _bits(self, role: Role) -> int:
         """int4 spares the two matrices that lose most by it."""
@@ -136,6 +140,11 @@ class Packing:
                 del tensor  # before the next is read
         for rotary, name in self.rotary_names.items():
             self.write_entry(file, name, rotary.table(self.spec.context))
+        if self.spec.distance_buckets:
+            biases = weights["distances.weight"][
+                distance_buckets(self.spec.distance_buckets, self.spec.context + LANES)
+            ].T
+            self.write_entry(file, "distances", np.vstack([biases, biases[:, ::-1]]))
         if self.spec.norm_bias:
             self.write_entry(file, "head.shift", weights["norm.bias"])
 

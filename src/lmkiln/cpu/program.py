@@ -92,6 +92,7 @@ class Program:
     def _attend(self, layer: int, name: str, attention: AttentionSpec, qkv: Buffer) -> Buffer:
         head_size = _padded_head_size(attention)
         mixed = self._shared_buffer("mixed", attention.heads * head_size)
+        distances = self.weights.get("distances")
         store = isa.Attention(
             self._rows,
             stores=1,
@@ -107,6 +108,8 @@ class Program:
             k_gain=self.weights.get(f"{name}.k_norm.weight"),
             eps=attention.norm_eps,
             rotary=self.weights[self._packing.rotary_names[attention.rotary]] if attention.rotary else None,
+            distances=None if distances is None else distances[0, distances.shape[1] // 2 :],
+            distance_stride=0 if distances is None else distances.shape[1],
             head_stride=isa.head_block_size(head_size),
             layer_offset=self._cache_offsets[layer],
             block_stride=self.cache_block_size,

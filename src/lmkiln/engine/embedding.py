@@ -1,8 +1,8 @@
 """One vector for each text, the same whatever other texts are read with it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,8 +12,10 @@ from lmkiln.core.tokenizer import LONGEST_PROMPT, Tokenizer
 from lmkiln.engine.scheduler import Scheduler
 from lmkiln.engine.scoring import prefill, runs_that_fit
 from lmkiln.errors import UserError
+from lmkiln.system.progress import progress_bar
 
 Windows = list[list[int]]  # of one text: as a rule, one
+_EMBEDDED_TOGETHER = (4096, 1 << 22)  # texts, and characters: as Python lists, their ids take much more room
 
 
 class Embedded(NamedTuple):
@@ -25,7 +27,7 @@ class Splitter:
     """Texts as ids, in windows that fit the model. Each has the tokenizer's special tokens and the prompt."""
 
     def __init__(self, tokenizer: Tokenizer, pooling: Pooling, context: int, prompt_name: str | None = None) -> None:
-        self._tokenizer, self._prompt = tokenizer, pooling.prompt(prompt_name)
+        self._tokenizer, self.pooling, self._prompt = tokenizer, pooling, pooling.prompt(prompt_name)
         self.limit = min(pooling.max_tokens or context, context)
         prompt = tokenizer.encode(self._prompt) if self._prompt else []
         self._opening, self._closing = tokenizer.frame[0] + prompt, tokenizer.frame[1]
@@ -57,7 +59,41 @@ class Splitter:
         return [ids[:start] + body[first:end] + closing for first, end in pairwise(bounds)]
 
 
-def embed(scheduler: Scheduler, texts: Sequence[Windows], mode: str, unpooled: int = 0) -> Iterator[np.ndarray]:
+def unit(vectors: np.ndarray) -> np.ndarray:
+    return np.asarray(vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12))
+
+
+def embed_texts(
+    scheduler: Scheduler,
+    splitter: Splitter,
+    texts: Sequence[Any],
+    checked_ids: Callable[[Any], list[int]],
+    dimensions: int,
+    normalize: bool | None,
+    truncate: bool,
+) -> Embedded:
+    """Each text is a string, or ids that `checked_ids` takes."""
+    vectors, row, tokens = np.empty((len(texts), dimensions), np.float32), 0, 0
+    sizes = [(1, len(text) if isinstance(text, str) else 0) for text in texts]
+    with progress_bar("Embedding") as show:
+        for start, end in runs_that_fit(sizes, _EMBEDDED_TOGETHER):
+            some = texts[start:end]
+            strings = iter(splitter.encode([text for text in some if isinstance(text, str)]))
+            ids = [next(strings) if isinstance(text, str) else checked_ids(text) for text in some]
+            windows = [splitter.split(splitter.cut(each, splitter.limit) if truncate else each) for each in ids]
+            tokens += sum(len(window) for each in windows for window in each)
+            for pooled in _embed(scheduler, windows, splitter.pooling.mode, splitter.unpooled):
+                # sentence-transformers shortens a vector after its own normalising, and before the caller's.
+                if splitter.pooling.normalize and normalize is None:
+                    pooled = unit(pooled)
+                pooled = pooled[:, :dimensions]
+                vectors[row : row + len(pooled)] = unit(pooled) if normalize else pooled
+                row += len(pooled)
+                show(row / len(texts), f"{row:,} texts")
+    return Embedded(vectors, tokens)
+
+
+def _embed(scheduler: Scheduler, texts: Sequence[Windows], mode: str, unpooled: int = 0) -> Iterator[np.ndarray]:
     """Vectors for the texts in order, some at a time. A text's windows are pooled in their turn."""
     counts = np.array(list(map(len, texts)))
     ends, done, waiting = np.cumsum(counts), 0, list[np.ndarray]()

@@ -1,10 +1,12 @@
 """How good a model is on a user's files. What the files hold decides the measure."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lmkiln.errors import UserError
+from lmkiln.evaluation.classification import measure
 from lmkiln.evaluation.likelihood import likelihood, scored_answers
 from lmkiln.evaluation.similarity import similarity
+from lmkiln.readers.layouts.answered import read_answered
 from lmkiln.readers.layouts.conversations import read_conversations
 from lmkiln.readers.layouts.kinds import kind_of
 from lmkiln.readers.layouts.pairs import read_pairs
@@ -17,8 +19,10 @@ if TYPE_CHECKING:
     from lmkiln.model import Model
 
 
-def evaluate(model: "Model", data: Paths, options: ReadOptions) -> dict[str, float]:
+def evaluate(model: "Model", data: Paths, options: ReadOptions) -> dict[str, Any]:
     source = Source.find(data, options)
+    if model.spec.classes:
+        return measure(model, read_answered(source))
     kind = kind_of(source, for_encoder=not model.spec.causal)
     if kind == "pairs":
         return similarity(model, read_pairs(source))

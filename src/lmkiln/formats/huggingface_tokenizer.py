@@ -106,7 +106,7 @@ def _follow_class(backend: Any, kind: str, settings: Settings) -> None:
         "strip_accents": settings.get("strip_accents"),
         "handle_chinese_chars": settings.get("tokenize_chinese_chars"),
     }
-    if kind.endswith("Bert") and isinstance(backend.normalizer, normalizers.BertNormalizer):
+    if kind.endswith(("Bert", "MPNet")) and isinstance(backend.normalizer, normalizers.BertNormalizer):
         for name, value in bert.items():
             if value is not None:
                 setattr(backend.normalizer, name, value)
@@ -116,7 +116,7 @@ def _follow_class(backend: Any, kind: str, settings: Settings) -> None:
         backend.normalizer = normalizers.Sequence([])
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
         backend.decoder = sentencepiece_decoder(scheme != "never")
-    elif kind in ("GPT2", "Qwen2") and prefix_space is not None and backend.pre_tokenizer is not None:
+    elif kind in ("GPT2", "Qwen2", "Roberta") and prefix_space is not None and backend.pre_tokenizer is not None:
         splitter = backend.pre_tokenizer
         if isinstance(splitter, pre_tokenizers.Sequence):
             splitter = splitter[len(json.loads(splitter.__getstate__())["pretokenizers"]) - 1]

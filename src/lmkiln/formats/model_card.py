@@ -8,7 +8,7 @@ from typing import Any
 from lmkiln.core.checkpoint import Checkpoint, Pooling, Provenance, Stage
 from lmkiln.errors import validated
 
-_TASKS = {"text": "plain text", "chat": "questions and answers", "embed": "embedding"}
+_TASKS = {"text": "plain text", "chat": "questions and answers", "embed": "embedding", "classify": "labelled texts"}
 
 
 def _top_level(front_matter: str, key: str) -> str:
@@ -44,6 +44,8 @@ def facts(checkpoint: Checkpoint) -> dict[str, str]:
         "Vocabulary": f"{spec.vocab_size:,} tokens",
         "Chat template": "yes" if checkpoint.tokenizer.special_tokens.chat_template else "no",
     }
+    if spec.classes:
+        found["Labels"] = f"{spec.classes:,}"
     history = checkpoint.manifest.history
     if history.base and history.stages:
         found["Base model"] = history.base

@@ -8,15 +8,20 @@ from dataclasses import dataclass
 from importlib.resources import files
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lmkiln.core.spec import Spec
 from lmkiln.core.tokenizer import Tokenizer
 from lmkiln.errors import UserError
+from lmkiln.inspection import capture
 from lmkiln.inspection.capture import Capture
+from lmkiln.nn.devices import cpu_threads
 from lmkiln.system import storage
+
+if TYPE_CHECKING:
+    from lmkiln.model import Model
 
 _THUMBNAIL = 40  # cells along each side of a head's small picture
 STATIC = files("lmkiln.inspection") / "static"
@@ -110,3 +115,17 @@ class Inspection(Capture):
 
         with storage.replacing(path) as partial:
             draw(self, self.tokens, self.depth_table(), layer, head, partial)
+
+
+def attention(model: "Model", tokens: list[int]) -> np.ndarray:
+    capture.check_length(model.spec, len(tokens))
+    with cpu_threads(model.runtime.threads):
+        return capture.attention_maps(capture.trace(model.module, tokens), model.spec, len(tokens))
+
+
+def inspect(model: "Model", tokens: list[int]) -> Inspection:
+    capture.check_length(model.spec, len(tokens))
+    with cpu_threads(model.runtime.threads):
+        seen = vars(capture.capture(model.module, tokens))
+    readable = model.tokenizer.readable(tokens)
+    return Inspection(**seen, tokens=readable, title=model.short_name, spec=model.spec, tokenizer=model.tokenizer)

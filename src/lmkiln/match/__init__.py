@@ -1,1 +1,1 @@
-"""Finding the stored question that is closest to a new one."""
+"""Answering a question from a sheet or from documents, and knowing when it cannot be done."""

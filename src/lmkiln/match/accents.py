@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable
 from itertools import pairwise
 
-from lmkiln.readers.spelling import without_diacritics
+from lmkiln.match.wording import bare
 
 _WORD = re.compile(r"[^\W\d_]+")
 _MOST_TEXTS = 20_000  # these hold a sheet's common words, and a larger sheet then loads no slower
@@ -25,11 +25,12 @@ class Accents:
             self._pairs.update(pairwise(found))
         self._spellings: dict[str, dict[str, int]] = {}
         for word, count in words.items():
-            self._spellings.setdefault(without_diacritics(word), {})[word] = count
+            self._spellings.setdefault(bare(word), {})[word] = count
+        self._has_marks = any(bare(word) != word for word in words)
 
     def restore(self, text: str) -> str:
         """A text that has any diacritics was typed with care, and is left alone."""
-        if without_diacritics(text) != unicodedata.normalize("NFC", text):
+        if not self._has_marks or bare(text) != unicodedata.normalize("NFC", text):
             return text
         # The best path through each word's spellings: neighbours that were seen together count the most.
         paths: dict[str, tuple[float, tuple[str, ...]]] = {"": (0.0, ())}

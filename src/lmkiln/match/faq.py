@@ -1,87 +1,131 @@
-"""A sheet of questions and answers that can be asked."""
+"""A sheet of questions and answers, or some documents, that can be asked."""
 
-import unicodedata
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import overload
+import logging
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, overload
 
-import numpy as np
-
+from lmkiln.core import encoders
 from lmkiln.errors import UserError
-from lmkiln.match.accents import Accents
-from lmkiln.match.index import lexical_index, question_vectors
+from lmkiln.match.embedders import Embedder
+from lmkiln.match.knowledge import Knowledge, Searches
+from lmkiln.match.results import OFFERED, THRESHOLD, Candidate, Matches, decide
 from lmkiln.match.watching import Watched
+from lmkiln.match.wording import words
 from lmkiln.model import Model
-from lmkiln.readers.layouts.answered import read_answered
+from lmkiln.readers.layouts.knowledge import read_knowledge
 from lmkiln.readers.options import ReadOptions
-from lmkiln.readers.sources import Paths, Source
-from lmkiln.readers.spelling import folded
+from lmkiln.readers.records import Passage
+from lmkiln.readers.sources import Paths, Source, as_list
+from lmkiln.system.processes import ForkSafeLock
 
-DEFAULT_EMBEDDER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+log = logging.getLogger(__name__)
+
 MOST_QUERY_CHARACTERS = 20_000
-# Chosen with bench/matching.py, on a sheet of 300 rows with model-written paraphrases and off-topic questions.
-LEXICAL_WEIGHT = 0.3
-THRESHOLD, LEXICAL_THRESHOLD = 0.48, 0.3
+_LARGE = 2_000_000  # characters to embed, which take the larger encoders about a minute on two cores
+_COMMON_WORDS = 6000  # short words past this rank in the English vocabulary are mostly those of other languages
+_BATCH = 64  # questions whose cosines are held at a time
 
-# No two are about the same thing, so the cosines between them show what "unrelated" looks like to an embedder.
-_UNRELATED = (
-    "How do volcanoes form?",
-    "My knee hurts when I run.",
-    "What is a good recipe for lentil soup?",
-    "The train to the coast leaves at noon.",
-    "Who won the chess tournament?",
-    "Please water the plants on Friday.",
-    "Why is my printer so slow?",
-    "She plays the violin in an orchestra.",
-)
+Loader = Callable[[str], Model]
 
 
-@dataclass(frozen=True)
-class Match:
-    question: str
-    answer: str
-    score: float  # 1 for the same question, about 0 for an unrelated one
+def _letter_words(query: str) -> list[str]:
+    return [word for word in words(query[:1000]) if word[0].isalpha()]
 
 
-@dataclass(frozen=True)
-class Matches:
-    query: str
-    matched: bool  # whether the best one is good enough to answer with
-    matches: list[Match]
+def _best_score(candidates: Sequence[Candidate]) -> float:
+    return candidates[0].match.score if candidates else -1.0
 
 
-class _Sheet:
-    """One version of the files."""
-
-    def __init__(self, source: Source, embedder: Model | None) -> None:
-        rows = dict.fromkeys(row[:2] for row in read_answered(source))
-        self.questions, self.answers = ([row[side] for row in rows] for side in (0, 1))
-        keys = [folded(question) for question in self.questions]
-        self.rows_by_key: dict[str, list[int]] = {}
-        for row, key in enumerate(keys):
-            self.rows_by_key.setdefault(key, []).append(row)
-        self.lexical = lexical_index(keys)
-        if embedder is not None:
-            paths = [str(path.resolve()) for path in source.paths]
-            self.vectors = question_vectors(embedder, [_composed(question) for question in self.questions], paths)
-            self.accents = Accents(text for row in rows for text in row)
-
-
-def _composed(text: str) -> str:
-    return unicodedata.normalize("NFC", text)
+def _default_model(load: Loader, english: bool, large: bool) -> Model:
+    """The smaller encoder also stands in on a machine that has it and cannot download the other."""
+    best, fast = (
+        (encoders.ENGLISH, encoders.FAST_ENGLISH) if english else (encoders.MULTILINGUAL, encoders.FAST_MULTILINGUAL)
+    )
+    if large:
+        return load(fast)
+    try:
+        return load(best)
+    except UserError as error:
+        model = load(encoders.FAST_MULTILINGUAL)
+        log.warning(f"Matching with {model.name}, which is less accurate. {error}")
+        return model
 
 
 class Faq:
     """Made by `lmkiln.load_faq`. It follows edits to its files, and several threads may use it."""
 
-    def __init__(self, data: Paths, embedder: Model | None, reading: ReadOptions, threshold: float | None) -> None:
-        self.embedder = embedder
-        self.threshold = threshold if threshold is not None else THRESHOLD if embedder else LEXICAL_THRESHOLD
-        self._reading = reading
-        self._files = Watched(data, lambda paths: _Sheet(Source.find(paths, reading), embedder))
-        if embedder is not None:
-            asked, stored = (embedder.embed(_UNRELATED, True, prompt_name=name) for name in ("query", "document"))
-            self._floor = float(np.clip((asked @ stored.T)[np.triu_indices(len(asked), 1)].mean(), 0, 0.99))
+    def __init__(
+        self, data: Paths, embedder: Model | Loader | None, reading: ReadOptions, threshold: float | None
+    ) -> None:
+        """`embedder` is a model, or a way to load the ones that suit the files' language."""
+        if threshold is not None and not 0 <= threshold <= 1:
+            raise UserError(f"threshold is a probability, from 0 to 1, not {threshold}.")
+        self.threshold, self.reading = THRESHOLD if threshold is None else threshold, reading
+        self.name = Path(as_list(data)[0]).expanduser().resolve().name.partition(".")[0].strip("*") or "faq"
+        self._load = None if isinstance(embedder, Model) else embedder
+        self._main = Embedder(embedder) if isinstance(embedder, Model) else None
+        self._knows_only_english, self._lock = False, ForkSafeLock()
+        self._files = Watched(data, self._read)
+
+    def _read(self, paths: list[Path]) -> Knowledge:
+        entries = read_knowledge(Source.find(paths, self.reading))
+        if self._load and self._main is None:
+            self._knows_only_english = encoders.is_english([each[0] for each in entries])
+            size = sum(
+                len(each.text) if isinstance(each, Passage) else 2 * len(each.question + each.answer[:600])
+                for each in entries
+            )
+            self._main = Embedder(_default_model(self._load, self._knows_only_english, large=size > _LARGE))
+        knowledge = Knowledge(entries, ([str(path.resolve()) for path in paths], self.reading))
+        knowledge.searches(self._main)
+        return knowledge
+
+    @property
+    def embedder(self) -> Model | None:
+        return self._main.model if self._main else None
+
+    @cached_property
+    def _multilingual(self) -> Embedder | None:
+        """For questions in other languages than an English sheet's. It is loaded when the first comes."""
+        assert self._load is not None
+        try:
+            return Embedder(self._load(encoders.FAST_MULTILINGUAL))
+        except UserError as error:
+            log.warning(f"Questions in other languages are matched by spelling alone. {error}")
+            return None
+
+    def _might_be_foreign(self, query: str) -> bool:
+        """Misspelt English looks like this too, so the English encoder has the first try."""
+        assert self._main is not None
+        asked = _letter_words(query)
+        # The English encoder's vocabulary has whole words in the order of how common they are.
+        places = map(self._main.model.tokenizer.backend.token_to_id, asked)
+        unknown = sum(
+            place is None or (place > _COMMON_WORDS and len(word) < 5)
+            for word, place in zip(asked, places, strict=True)
+        )
+        return unknown > sum(word in encoders.ENGLISH_WORDS for word in asked) and unknown >= 0.4 * len(asked)
+
+    def prepare_other_languages(self) -> None:
+        """Do now what the first question in another language would wait for."""
+        if self._knows_only_english:
+            self.knowledge.searches(self._embedder_for(foreign=True))
+
+    def _embedder_for(self, foreign: bool) -> Embedder | None:
+        if not foreign:
+            return self._main
+        with self._lock:
+            return self._multilingual
+
+    @property
+    def knowledge(self) -> Knowledge:
+        return self._files.current()
+
+    def searches(self) -> Searches:
+        """Of the sheet and of the passages, with the main embedder."""
+        return self.knowledge.searches(self._main)
 
     @property
     def problem(self) -> str | None:
@@ -90,7 +134,8 @@ class Faq:
         return self._files.problem
 
     def __len__(self) -> int:
-        return len(self._files.current().questions)
+        """The stored questions and passages."""
+        return len(self.knowledge)
 
     @overload
     def match(self, query: str, top: int = 3) -> Matches: ...  # type: ignore[overload-overlap]
@@ -99,48 +144,49 @@ class Faq:
     def match(self, query: Sequence[str], top: int = 3) -> list[Matches]: ...
 
     def match(self, query: str | Sequence[str], top: int = 3) -> Matches | list[Matches]:
-        """The `top` closest stored questions, best first, for a question or for each of a list."""
-        queries, sheet = [query] if isinstance(query, str) else list(query), self._files.current()
+        """The outcome and the `top` likeliest answers, for a question or for each of a list."""
+        queries = [query] if isinstance(query, str) else list(query)
+        found = self.candidates(queries, top)
+        results = [
+            decide(each, candidates, top, self.threshold) for each, candidates in zip(queries, found, strict=True)
+        ]
+        return results[0] if isinstance(query, str) else results
+
+    def candidates(self, queries: Sequence[str], top: int) -> list[list[Candidate]]:
         if top < 1:
             raise UserError(f"top must be 1 or more, not {top}.")
         if any(not isinstance(each, str) or len(each) > MOST_QUERY_CHARACTERS for each in queries):
             raise UserError(f"A question must be text of at most {MOST_QUERY_CHARACTERS:,} characters.")
-        results = []
-        for start in range(0, len(queries), 256):
-            some = queries[start : start + 256]
-            meanings = self._meanings(sheet, some)
-            results += [self._best(sheet, each, meaning, top) for each, meaning in zip(some, meanings, strict=True)]
-        return results[0] if isinstance(query, str) else results
+        knowledge, found = self.knowledge, [list[Candidate]() for _ in queries]
 
-    def _meanings(self, sheet: _Sheet, queries: Sequence[str]) -> Sequence[np.ndarray | None]:
-        if self.embedder is None:
-            return [None] * len(queries)
-        restored = [sheet.accents.restore(_composed(each)) for each in queries]
-        vectors = self.embedder.embed(restored, normalize=True, prompt_name="query")
-        return list((vectors @ sheet.vectors.T - self._floor) / (1 - self._floor))
+        def ask(numbers: list[int], foreign: bool) -> None:
+            for some in (numbers[start : start + _BATCH] for start in range(0, len(numbers), _BATCH)):
+                answers = knowledge.candidates(
+                    [queries[number] for number in some], self._embedder_for(foreign), max(top, OFFERED)
+                )
+                for number, candidates in zip(some, answers, strict=True):
+                    found[number] = max(found[number], candidates, key=_best_score)
 
-    def _best(self, sheet: _Sheet, query: str, meaning: np.ndarray | None, top: int) -> Matches:
-        key = folded(query)
-        scores = sheet.lexical.scores(key, len(sheet.questions))
-        if meaning is not None:
-            scores = LEXICAL_WEIGHT * scores + (1 - LEXICAL_WEIGHT) * meaning
-        ranks = scores.clip(max=0.9999)
-        # A stored question, however it is typed, finds itself. Among those that fold alike, the nearest spelling wins.
-        for row in sheet.rows_by_key.get(key, ()) if key else ():
-            ranks[row] = 1 + (
-                _composed(sheet.questions[row]).casefold().strip("?？ ") == _composed(query).casefold().strip("?？ ")
+        numbers = [number for number, each in enumerate(queries) if words(each)]
+        foreign = {
+            number
+            for number in numbers
+            if self._knows_only_english and encoders.has_foreign_letters(_letter_words(queries[number]))
+        }
+        ask([number for number in numbers if number not in foreign], foreign=False)
+        if self._knows_only_english:
+            doubtful = (number for number in numbers if _best_score(found[number]) < self.threshold)
+            ask(
+                [number for number in doubtful if number in foreign or self._might_be_foreign(queries[number])],
+                foreign=True,
             )
-        rows = np.argpartition(-ranks, min(top, len(ranks)) - 1)[:top]
-        best = sorted(rows.tolist(), key=lambda row: (-ranks[row], row))
-        matches = [
-            Match(sheet.questions[row], sheet.answers[row], round(min(1.0, float(ranks[row])), 4)) for row in best
-        ]
-        return Matches(query, bool(key) and matches[0].score >= self.threshold, matches)
+        return found
 
-    def accuracy(self, data: Paths) -> dict[str, float]:
-        """For a sheet of other questions with the right answers: how often the best match has that answer."""
-        asked = read_answered(Source.find(data, self._reading))
-        results = self.match([row.question for row in asked], top=1)
-        right = [result.matches[0].answer == row.answer for result, row in zip(results, asked, strict=True)]
-        matched = [result.matched for result in results]
-        return {"accuracy": float(np.mean(right)), "matched": float(np.mean(matched)), "queries": len(results)}
+    def accuracy(self, data: Paths | None = None, out: str | Path | None = None) -> dict[str, Any]:
+        """Precision, recall and more, for a sheet of other questions with their right answers, or with none.
+
+        Without `data`, the sheet's wordings are tested against each other. `out` is a CSV file for every row's result.
+        """
+        from lmkiln.match.evaluation import evaluate
+
+        return evaluate(self, data, out)

@@ -1,22 +1,28 @@
-"""A sheet's questions, ready to search. What is slow to make is cached, and an edit redoes only what it touched."""
+"""What is slow to make for a search is cached, and an edit embeds only the texts that it touched."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import xxhash
 
-from lmkiln.match.lexical import LexicalIndex
-from lmkiln.model import Model
+from lmkiln.match.embedders import Embedder
+from lmkiln.match.lexical import InvertedIndex, Splitter
 from lmkiln.system import storage
+from lmkiln.system.progress import progress_bar
+
+_BLOCK = 8192  # vectors that are copied or embedded at a time
 
 
-def _load(path: Path, count: int) -> list[np.ndarray] | None:
-    if not storage.is_cached(path):
-        return None
-    with path.open("rb") as file:
-        return [np.load(file) for _ in range(count)]
+@cache
+def _code() -> str:
+    return storage.digest(storage.source_code("match"))
+
+
+def text_hashes(texts: Sequence[str]) -> np.ndarray:
+    return np.array([xxhash.xxh3_64_intdigest(text.encode(errors="replace")) for text in texts], np.uint64)
 
 
 def _save(path: Path, arrays: Sequence[np.ndarray]) -> None:
@@ -26,40 +32,51 @@ def _save(path: Path, arrays: Sequence[np.ndarray]) -> None:
             np.save(file, array)
 
 
-def lexical_index(folded_questions: Sequence[str]) -> LexicalIndex:
-    code = storage.source_code("match/lexical.py")
-    path = storage.cache_path("matching", f"{storage.digest(folded_questions, code)}.lexical")
-    if arrays := _load(path, len(LexicalIndex._fields)):
-        return LexicalIndex(*arrays)
-    index = LexicalIndex.build(folded_questions)
-    _save(path, index)
-    return index
+def cached_arrays(name: object, count: int, make: Callable[[], Sequence[np.ndarray]]) -> Sequence[np.ndarray]:
+    """`name` must change with whatever `make` reads, apart from this package's code."""
+    path = storage.cache_path("matching", f"{storage.digest(name, _code())}.arrays")
+    if not storage.is_cached(path):
+        _save(path, arrays := make())
+        return arrays
+    with path.open("rb") as file:
+        return [np.load(file) for _ in range(count)]
 
 
-def question_vectors(embedder: Model, questions: Sequence[str], sheet: object) -> np.ndarray:
-    """Unit vectors. Those that an earlier version of this `sheet` had are taken from the cache."""
-    identity, manifest = embedder.checkpoint.weights.identity, embedder.checkpoint.manifest
-    if identity is None:
-        return embedder.embed(questions, normalize=True, prompt_name="document")
-    name = storage.digest(
-        sheet,
-        identity,
-        manifest.model,
-        manifest.pooling,
-        embedder.runtime.precision,
-        storage.source_code("cpu", "core", "formats", "jit", "engine/embedding.py"),
+def inverted_index(keys: Sequence[str], split: Splitter, bm25: bool = False) -> InvertedIndex:
+    name = (xxhash.xxh3_128_hexdigest(text_hashes(keys).tobytes()), split.__name__, bm25)
+    return InvertedIndex(
+        *cached_arrays(name, len(InvertedIndex._fields), lambda: InvertedIndex.build(keys, split, bm25))
     )
-    path = storage.cache_path("matching", f"{name}.vectors")
-    keys = np.array([xxhash.xxh3_64_intdigest(question.encode()) for question in questions], np.uint64)
-    known_keys, known = _load(path, 2) or (keys[:0], np.empty((0, embedder.dimensions), np.float32))
-    if np.array_equal(keys, known_keys):
-        return known
-    rows = {key: row for row, key in enumerate(known_keys.tolist())}
-    places = np.array([rows.get(key, -1) for key in keys.tolist()])
-    vectors = np.empty((len(questions), embedder.dimensions), np.float32)
-    vectors[places >= 0] = known[places[places >= 0]]
-    vectors[places < 0] = embedder.embed(
-        [questions[row] for row in np.flatnonzero(places < 0).tolist()], normalize=True, prompt_name="document"
-    )
-    _save(path, [keys, vectors])
+
+
+def stored_vectors(embedder: Embedder, texts: Sequence[str], owner: object) -> np.ndarray:
+    """Unit vectors. Those that an earlier version of this `owner` had are taken from the cache."""
+    path = storage.cache_path("matching", f"{storage.digest(owner, embedder.identity)}.vectors")
+    keys, width = text_hashes(texts), embedder.model.dimensions
+    vectors, missing = np.empty((len(texts), width), np.float32), np.ones(len(texts), bool)
+    if embedder.identity and storage.is_cached(path):
+        with path.open("rb") as file:
+            known = np.load(file)
+            np.lib.format.read_magic(file)
+            np.lib.format.read_array_header_1_0(file)
+            if np.array_equal(keys, known):
+                file.readinto(vectors.data)
+                return vectors
+            for start in range(0, len(known), _BLOCK):
+                some = known[start : start + _BLOCK]
+                block, order = np.fromfile(file, np.float32, len(some) * width).reshape(-1, width), np.argsort(some)
+                places = order[np.searchsorted(some, keys, sorter=order).clip(max=len(some) - 1)]
+                found = np.flatnonzero(some[places] == keys)
+                vectors[found], missing[found] = block[places[found]], False
+    rows = np.flatnonzero(missing)
+    _, firsts, copies = np.unique(keys[rows], return_index=True, return_inverse=True)
+    with progress_bar("Indexing") as show:
+        for start in range(0, len(firsts), _BLOCK // 8):
+            some = rows[firsts[start : start + _BLOCK // 8]]
+            vectors[some] = embedder.stored([texts[row] for row in some.tolist()])
+            show((start + len(some)) / len(firsts), f"{start + len(some):,} texts")
+    repeats = np.flatnonzero(firsts[copies] != np.arange(len(rows)))
+    vectors[rows[repeats]] = vectors[rows[firsts[copies[repeats]]]]
+    if embedder.identity:
+        _save(path, [keys, vectors])
     return vectors

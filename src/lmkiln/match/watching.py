@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 Content = TypeVar("Content")
 
 _LINE_FORMATS = {".csv", ".tsv", ".txt", ".jsonl"}  # any first part of these is a valid file
+_FEW_FILES = 100  # are looked at for every question
 _SETTLE_SECONDS = 0.2  # between the writes of one save, as a rule
 _UNFINISHED_SECONDS = 10.0  # after that, a new last line with no line break is taken to be meant so
 
@@ -32,6 +33,7 @@ class Watched(Generic[Content]):
         self._data = [Path(name).expanduser().absolute() for name in as_list(data)]  # the program may change folder
         self._build, self._lock = build, ForkSafeLock()
         self.problem: str | None = None  # why the files as they are now are not in use
+        self._next_look = 0.0
         self._tried, self._texts = self._version(), self._read_texts()
         self._content = build(self._data)
 
@@ -44,8 +46,10 @@ class Watched(Generic[Content]):
 
     def current(self) -> Content:
         with self._lock:
+            if (began := time.monotonic()) < self._next_look:
+                return self._content
             try:
-                self._follow()
+                self._follow(began)
             except (UserError, OSError) as error:
                 if isinstance(error, _Unfinished):
                     self._tried = {}
@@ -54,10 +58,12 @@ class Watched(Generic[Content]):
                 self.problem = str(error)
             return self._content
 
-    def _follow(self) -> None:
+    def _follow(self, began: float) -> None:
         tried, self._tried = self._tried, {}  # files that have gone may come back unchanged
         if (version := self._version()) == tried:
             self._tried = tried
+            if len(version) > _FEW_FILES:  # then looking takes a tenth of the time at most
+                self._next_look = began + 10 * (time.monotonic() - began)
             return
         time.sleep(max(0.0, _SETTLE_SECONDS - min(map(_age, version))))
         self._tried, texts = self._version(), self._read_texts()
@@ -73,7 +79,7 @@ class Watched(Generic[Content]):
         """A save that has stopped part-way leaves rows that look right, such as a price of 3 for 35."""
         for path, text in texts.items():
             before = self._texts.get(path, b"\n")
-            if text == before or _ends_line(text):
+            if text == before or _ends_line(text) or (path not in self._texts and suffix(path) == ".txt"):
                 continue
             rest = before[len(text) :] if before.startswith(text) else b""
             if _ends_line(before) or rest[:1] not in (b"", b"\r", b"\n"):

@@ -36,6 +36,7 @@ class Context:
     segments: Tensor | None  # (batch, time): tokens attend within a run of equal numbers
     cache: KeyValueStore | None
     trace: Trace | None
+    distances: Tensor | None = None  # (heads, 2 * context + 1): added to a score, by its key's slot less its query's
 
     def __post_init__(self) -> None:
         self.visible = self._visible()
@@ -58,7 +59,16 @@ class Context:
         return (index >= first) & (index < end)
 
     def bias(self, keys: int, dtype: torch.dtype) -> Tensor:
-        """The mask as 0 and minus infinity. The layers share it, or attention would make and keep one in each."""
+        """The mask as 0 and minus infinity, with any bias. The layers share it, or each would make and keep one."""
         if self._bias is None or self._bias.dtype != dtype or self._bias.shape[-1] != keys:
             self._bias = torch.where(self.mask(keys), 0.0, -torch.inf).to(dtype)
+            if self.distances is not None:
+                self._bias = self._bias + self.distance_bias(keys).to(dtype)
         return self._bias
+
+    def distance_bias(self, keys: int) -> Tensor:
+        """(batch or 1, heads, time, keys). Texts that are packed together may lie further apart than the table goes."""
+        assert self.distances is not None
+        reach = self.distances.shape[1] // 2
+        offsets = torch.arange(keys, device=self.slots.device) - self.slots[:, :, None]
+        return self.distances[:, offsets.clamp(-reach, reach) + reach].transpose(0, 1)

@@ -83,11 +83,11 @@ class Ops:
             query, key = _rotate(query, rotary), _rotate(key, rotary)
         if context.cache is not None:
             key, value = context.cache.extend(layer, key, value)
-        unmasked = context.segments is None and context.cache is None
+        unmasked = context.segments is None and context.cache is None and context.distances is None
         if context.trace is not None:
             scores = query @ key.repeat_interleave(shape.heads // shape.kv_heads, dim=1).mT
-            scores = scores.masked_fill(~context.mask(key.shape[2]), -torch.inf)
-            context.trace.attention.append((scores.float() * shape.head_size**-0.5).softmax(-1))
+            scores = scores.float() * shape.head_size**-0.5 + context.bias(key.shape[2], torch.float32)
+            context.trace.attention.append(scores.softmax(-1))
         group = shape.heads // shape.kv_heads
         if unmasked and (query.dtype != torch.float32 or query.is_cpu):
             mixed = F.scaled_dot_product_attention(
@@ -122,7 +122,9 @@ def _attend_ungrouped(
     With it, torch would fall back to a kernel that holds every score of every head.
     """
     batch, heads, time, size = query.shape
-    if time == 1 and not causal:  # a key head's queries pass as so many tokens, which copies no keys
+    if (
+        time == 1 and not causal and (bias is None or bias.shape[1] == 1)
+    ):  # a key head's queries pass as so many tokens, which copies no keys
         query = query.reshape(batch, key.shape[1], -1, size)
     elif (group := heads // key.shape[1]) > 1:
         key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lmkiln.core.blocks import distance_buckets
 from lmkiln.core.spec import IGNORED, Spec
 from lmkiln.errors import UserError
 from lmkiln.nn import ops
@@ -36,6 +37,10 @@ class Transformer(nn.Module):
         self.embed = nn.Embedding.from_pretrained(torch.empty(spec.vocab_size, spec.width), freeze=False)
         if spec.positions == "learned":
             self.positions = nn.Embedding.from_pretrained(torch.empty(spec.context, spec.width), freeze=False)
+        if spec.distance_buckets:
+            self.distances = nn.Embedding.from_pretrained(torch.empty(spec.distance_buckets, spec.heads), freeze=False)
+            buckets = torch.from_numpy(distance_buckets(spec.distance_buckets, spec.context))
+            self.register_buffer("buckets", buckets, persistent=False)
         self._rotary_tables = [f"rotary_{number}" for number in range(len(spec.rotaries))]
         for name, rotary in zip(self._rotary_tables, spec.rotaries, strict=True):
             self.register_buffer(name, torch.from_numpy(rotary.table(spec.context)), persistent=False)
@@ -44,6 +49,8 @@ class Transformer(nn.Module):
         self.norm = plugin.get("norm", Norm)(spec)
         if not spec.tied:
             self.head = nn.Linear(spec.width, spec.output_vocab_size, bias=False)
+        if spec.classes:
+            self.classifier = nn.Linear(spec.width, spec.classes, bias=False)
         if not self.embed.weight.is_meta:
             self._initialize(int(torch.randint(1 << 31, ())) if seed is None else seed)
 
@@ -127,6 +134,8 @@ class Transformer(nn.Module):
         if self.spec.positions == "learned":
             x = x + self.positions(positions)
         context.rotaries = [getattr(self, name)[positions] for name in self._rotary_tables]
+        if self.spec.distance_buckets:
+            context.distances = self.distances(self.buckets).T
         dropout = self.spec.dropout if self.training else 0.0
         if dropout:
             x = ops.current().add(None, x, dropout)

@@ -18,7 +18,7 @@ from starlette.exceptions import HTTPException
 from lmkiln.errors import UserError
 from lmkiln.server import limits, schemas
 from lmkiln.server.errors import ApiError
-from lmkiln.server.guard import Guard
+from lmkiln.server.guard import Guard, checked_origin
 from lmkiln.server.schemas import read_body
 from lmkiln.server.service import Service
 
@@ -79,7 +79,7 @@ def make_app(service: Service) -> FastAPI:
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return await service.write(await read_body(request, schemas.Chat))
+        return await service.chat(await read_body(request, schemas.Chat))
 
     @app.post("/v1/embeddings")
     async def embeddings(request: Request) -> Response:
@@ -100,6 +100,10 @@ def make_app(service: Service) -> FastAPI:
     @app.post("/v1/match")
     async def match(request: Request) -> Response:
         return await service.match(await read_body(request, schemas.Matching))
+
+    @app.post("/v1/classify")
+    async def classify(request: Request) -> Response:
+        return await service.classify(await read_body(request, schemas.Classifying))
 
     @app.post("/v1/attention")
     async def attention(request: Request) -> Response:
@@ -146,10 +150,11 @@ def serve(
     port: int,
     key: str | None,
     names: Sequence[str],
+    origins: Sequence[str],
     announce: Callable[[str], None],
 ) -> None:
     """Listen until SIGTERM or Ctrl-C, then finish the requests in flight."""
-    public = not _is_loopback(host)
+    public, origins = not _is_loopback(host), list(map(checked_origin, origins))
     if public and not key:
         raise UserError(
             f"Other machines could reach {host or 'that address'}, so it needs --api-key KEY (or LMKILN_API_KEY)."
@@ -168,7 +173,7 @@ def serve(
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
         service = open_service()
         own = [*names, host, socket.gethostname()] if public else names
-        guarded = Guard(make_app(service), own, public, key, service.metrics.answered)
+        guarded = Guard(make_app(service), own, origins, public, key, service.metrics.answered)
         quiet: dict[str, Any] = {"log_level": "warning", "access_log": False, "server_header": False}
         server = _Server(uvicorn.Config(guarded, ws="none", timeout_graceful_shutdown=limits.SHUTDOWN_SECONDS, **quiet))
         if threading.current_thread() is threading.main_thread():

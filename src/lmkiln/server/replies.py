@@ -33,6 +33,15 @@ class Choice:
     finished: bool = False
 
 
+def reply_head(model: str, chat: bool, streaming: bool) -> dict[str, Any]:
+    return {
+        "id": f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}",
+        "object": "text_completion" if not chat else "chat.completion.chunk" if streaming else "chat.completion",
+        "created": int(time.time()),
+        "model": model,
+    }
+
+
 class Reply(Response):
     def __init__(
         self,
@@ -51,13 +60,7 @@ class Reply(Response):
         self._ticket, self._choices = ticket, choices
         self._chat, self._logprobs, self._stream_usage, self._on_end = chat, logprobs, stream_usage, on_end
         self._prompt_tokens, self._client_left = prompt_tokens, False
-        kind = "text_completion" if not chat else "chat.completion.chunk" if ticket.streaming else "chat.completion"
-        self._head = notes | {
-            "id": f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}",
-            "object": kind,
-            "created": int(time.time()),
-            "model": model,
-        }
+        self._head = notes | reply_head(model, chat, ticket.streaming)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def cancel_when_gone() -> None:

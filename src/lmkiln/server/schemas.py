@@ -123,6 +123,7 @@ class Chat(Writing):
     top_logprobs: Alternatives = None
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None  # one more variable for the template
+    faq: bool | None = None  # false has the model answer, where there is also a sheet
 
 
 class Embeddings(Body):
@@ -147,6 +148,10 @@ class Detokenizing(Body):
 class Matching(Body):
     query: str | Annotated[list[str], Field(max_length=limits.TEXTS)]
     top: Annotated[int, Field(ge=1, le=limits.MATCHES)] = 3
+
+
+class Classifying(Body):
+    input: str | Annotated[list[str], Field(min_length=1, max_length=limits.TEXTS)]
 
 
 class Attention(Body):

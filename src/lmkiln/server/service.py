@@ -3,6 +3,7 @@
 import base64
 import time
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,6 +23,7 @@ from lmkiln.server.generation import GenerationJob
 from lmkiln.server.logprobs import LogprobWriter
 from lmkiln.server.metrics import Metrics
 from lmkiln.server.replies import Reply
+from lmkiln.server.stored_replies import look_up, stored_reply
 
 Result = TypeVar("Result")
 
@@ -33,8 +35,9 @@ _FOREIGN_IDS = (
 
 
 class Service:
-    def __init__(self, model: Model | None, faq: Faq | None, embedder: Model | None) -> None:
-        self.model, self.faq = model, faq
+    def __init__(self, model: Model | None, faq: Faq | None, embedder: Model | None, invent: bool = False) -> None:
+        """With `invent`, the model writes the answers that the sheet does not have."""
+        self.model, self.faq, self._invent = model, faq, invent
         self.embedder = embedder or (faq.embedder if faq is not None else None) or model
         self.driver = Driver(model.scheduler) if model and model.spec.causal else None
         self.metrics = Metrics(self.driver.scheduler if self.driver else None)
@@ -98,9 +101,9 @@ class Service:
         )
 
     def models(self) -> list[dict[str, Any]]:
-        return [
-            {"id": name, "object": "model", "created": self._started, "owned_by": "lmkiln"} for name in self._models
-        ]
+        """A chat client takes the first, so a sheet that is served alone goes by its own name."""
+        names = [*([self.faq.name] if self.faq is not None and self.model is None else []), *self._models]
+        return [{"id": name, "object": "model", "created": self._started, "owned_by": "lmkiln"} for name in names]
 
     def about(self) -> dict[str, Any]:
         """What the page needs to lay itself out."""
@@ -119,7 +122,15 @@ class Service:
             "curves": {key: points[:: len(points) // 500 + 1] for key, points in curves.items()},
         }
 
-    async def write(self, body: schemas.Completion | schemas.Chat) -> Reply:
+    async def chat(self, body: schemas.Chat) -> Response:
+        if (faq := self.faq) is None or body.faq is False:
+            return await self.write(body)
+        found = await self._compute(lambda: look_up(faq, body))
+        if self._invent and found.outcome == "none":
+            return await self.write(body, {"match": asdict(found)})
+        return stored_reply(found, body, self.model.short_name if self.model else faq.name, _notes(body))
+
+    async def write(self, body: schemas.Completion | schemas.Chat, notes: dict[str, Any] | None = None) -> Reply:
         model, started = self._writer(), time.monotonic()
         job = GenerationJob(model, body)
         assert self.driver is not None
@@ -133,7 +144,7 @@ class Service:
             logprobs=None if job.logprobs is None else LogprobWriter(model.tokenizer),
             prompt_tokens=prompt_tokens,
             stream_usage=bool(body.stream_options and body.stream_options.include_usage),
-            notes=_notes(body),
+            notes=_notes(body) | (notes or {}),
             on_end=lambda *counts: self.metrics.wrote(time.monotonic() - started, *counts),
         )
 
@@ -172,6 +183,14 @@ class Service:
         query, top = body.query, body.top
         return await self._answer(
             lambda: faq.match(query, top) if isinstance(query, str) else {"results": faq.match(query, top)}
+        )
+
+    async def classify(self, body: schemas.Classifying) -> Response:
+        if (model := self.model) is None:
+            raise ApiError(400, "This server has no model to classify with.")
+        texts = body.input
+        return await self._answer(
+            lambda: model.classify(texts) if isinstance(texts, str) else {"results": model.classify(texts)}
         )
 
     async def attention(self, body: schemas.Attention) -> Response:

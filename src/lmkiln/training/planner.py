@@ -99,9 +99,9 @@ class Planner:
         """The base's architecture, or a new one with these defaults."""
         if self.base is None:
             return self.new_spec(data_bytes, tokenizer.size, **defaults)
-        spec = self.base.spec.replace(**self.model)
+        spec = self.base.spec.replace(**self.model).replace(classes=0)  # another task has no use for them
         free = ("dropout", "causal", *(["context"] if spec.positions == "rotary" else []))
-        for name in (name for name in Spec.model_fields if name not in free):
+        for name in (name for name in Spec.model_fields if name not in (*free, "classes")):
             if getattr(spec, name) != getattr(self.base.spec, name):
                 raise UserError(
                     f"With --from, model.{name} is that of {self.base.name}. Only {', '.join(free)} can change."

@@ -65,6 +65,9 @@ class _TrainCommand:
         self.task = _open_task(config, folder, started + _READING_SHARE * (config.seconds or float("inf")))
         if device.type == "cpu" and self.precision != "f16":
             FusedOps(DTYPES[self.precision])  # starts compiling, if need be, while the data is read
+        architecture = config.preset or config.size or config.tokenizer or config.plugin or config.model
+        if not (config.base or architecture or _began_afresh(config, folder)):
+            self.config = config = config.model_copy(update={"base": self.task.default_base()})
         self.base = open_checkpoint(config.base) if config.base else None
         self.plugin = load_plugin(config.plugin)
 
@@ -128,10 +131,19 @@ class _TrainCommand:
         return Outcome(result, task.sample_prompt)
 
 
+def _saved_training(config: RunConfig, folder: RunFolder) -> dict[str, Any]:
+    resumed = config.resume and (folder.path / checkpoint.MANIFEST).exists()
+    return (checkpoint.read_manifest(folder.path).training or {}) if resumed else {}
+
+
+def _began_afresh(config: RunConfig, folder: RunFolder) -> bool:
+    return _saved_training(config, folder).get("preset") is not None
+
+
 def _open_task(config: RunConfig, folder: RunFolder, deadline: float) -> Task:
     name, (source, validation) = config.task, config.sources()
-    if name in (None, "lm") and config.resume and (folder.path / checkpoint.MANIFEST).exists():
-        name = (checkpoint.read_manifest(folder.path).training or {}).get("task", name)
+    if name in (None, "lm"):
+        name = _saved_training(config, folder).get("task", name)
     if name not in task_names():
         name = task_for(kind_of(source), language_model=name == "lm")
     return task_class(name)(source, validation, deadline)

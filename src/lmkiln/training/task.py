@@ -48,6 +48,10 @@ class Task:
         contents = [each.fingerprint() for each in (source, validation) if each]
         self.fingerprint = storage.digest(contents, _Reading(source.options))
 
+    def default_base(self) -> str | None:
+        """The model to go on from, if the user names neither one nor an architecture."""
+        return None
+
     def plan(self, planner: Planner) -> RunPlan:
         raise NotImplementedError
 

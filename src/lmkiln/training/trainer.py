@@ -15,6 +15,7 @@ import torch
 from lmkiln.core import checkpoint
 from lmkiln.core.checkpoint import Checkpoint, Metric
 from lmkiln.core.spec import Spec
+from lmkiln.core.weights import Weights
 from lmkiln.errors import UserError
 from lmkiln.nn import Transformer
 from lmkiln.nn.devices import DTYPES
@@ -53,10 +54,18 @@ def new_model(spec: Spec, seed: int, plugin: Parts | None = None) -> Transformer
     return model
 
 
+def _base_weights(spec: Spec, base: Checkpoint) -> Weights:
+    """A classifier's directions belong to its task, which sets them."""
+    shapes = spec.tensors()
+    return Weights(
+        shapes, lambda name: np.zeros(shapes[name]) if name == "classifier.weight" else base.weights.read(name)
+    )
+
+
 def _starting_model(plan: RunPlan, base: Checkpoint | None, plugin: Parts | None) -> Transformer:
     if base is None:
         return new_model(plan.spec, plan.settings.seed, plugin)
-    model = Transformer.from_weights(plan.spec, base.weights, plugin)
+    model = Transformer.from_weights(plan.spec, _base_weights(plan.spec, base), plugin)
     if plan.lora:
         add_adapters(model, plan.lora, DTYPES[plan.settings.precision], plan.settings.seed)
         # Adapters alone cannot make a model write special tokens that it has never seen.
@@ -249,7 +258,7 @@ class Trainer:
             if keep:
                 self.folder.save_weights(self._weights_to_save())
             elif self._base is not None and not state.best_step:
-                self.folder.save_weights(self._base.weights)
+                self.folder.save_weights(_base_weights(self.plan.spec, self._base))
             state.seconds = time.monotonic() - self.started
             self.folder.save_state(state, _arrays(self.runner.state()))
             self.folder.save_metrics(state.metrics)

@@ -45,12 +45,21 @@ class ClassLoss(Objective):
     """Cross-entropy over a text's cosines with a learnt direction for each class."""
 
     def __init__(self, model: Transformer, pooling: str, directions: Tensor, label_smoothing: float) -> None:
+        """A classifier keeps the directions. An embedder needs them only while it learns."""
         super().__init__(model)
-        self.pooling, self.classes, self.label_smoothing = pooling, nn.Parameter(directions), label_smoothing
+        self.pooling, self.label_smoothing = pooling, label_smoothing
+        if model.spec.classes:
+            model.classifier.weight = nn.Parameter(directions)
+        else:
+            self.classes = nn.Parameter(directions)
+
+    @property
+    def directions(self) -> Tensor:
+        return F.normalize(self.model.classifier.weight if self.model.spec.classes else self.classes)
 
     def forward(self, tokens: Tensor, counted: Tensor, segments: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         vectors, places = pool(self.model, self.pooling, tokens, counted, segments)
-        return head_loss(vectors[places] * _SHARPNESS, F.normalize(self.classes), labels[counted], self.label_smoothing)
+        return head_loss(vectors[places] * _SHARPNESS, self.directions, labels[counted], self.label_smoothing)
 
 
 class ScoreLoss(Objective):

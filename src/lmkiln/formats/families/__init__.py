@@ -55,7 +55,7 @@ def read_config(config: Settings) -> tuple[Family, Spec]:
 def family_to_export(spec: Spec) -> Family:
     """The stock decoder that can express `spec`."""
     (family,) = (each for each in families().values() if each.is_nearest(spec))
-    needs: Needs = {"plugins": ((),), "residual": ("standard",), "causal": (True,)}
+    needs: Needs = {"plugins": ((),), "residual": ("standard",), "causal": (True,), "classes": (0,)}
     needs |= {"output_vocab_size": (spec.vocab_size,)} | family.needs(spec)
     refuse_inexpressible(spec, needs, f"the stock {family.name} architecture, the nearest one,")
     return family

@@ -99,6 +99,10 @@ def attention(op: Attention, task: int, tasks: int, thread: int) -> None:
 
         _prepare(op, queries, op.qkv + query_at, op.q_gain, rotary + start * size, rows, scale)
         _against_keys(scores, near_keys, count, queries, rows, flipped, size)
+        for key in range(count if given(op.distances) else 0):
+            biases = op.distances + ((2 * head + 1) * padded + start - low - key)
+            for lane in range(0, BLOCK, LANES):
+                store(scores, key * BLOCK + lane, load(scores, key * BLOCK + lane) + load(biases, lane))
         for lane in range(0, BLOCK, LANES):
             for key in range(count):
                 if low + key < first[rows - 1] or low + key >= end[0]:

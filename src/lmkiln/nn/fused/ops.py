@@ -53,7 +53,12 @@ def _fuses_attention(shape: AttentionSpec) -> bool:
 
 def fully_fused(model: Transformer) -> bool:
     """Whether all of the model's dropout happens in these kernels."""
-    return model.spec.width % LANES == 0 and all(_fuses_attention(block.mixer) for block in model.spec.blocks)
+    learns_distances = bool(model.spec.distance_buckets) and model.distances.weight.requires_grad
+    return (
+        not learns_distances
+        and model.spec.width % LANES == 0
+        and all(_fuses_attention(block.mixer) for block in model.spec.blocks)
+    )
 
 
 def _floats(*shape: int) -> Tensor:
@@ -186,7 +191,13 @@ class FusedOps(Ops):
         context: Context,
     ) -> Tensor:
         size = shape.head_size
-        if not _fuses_attention(shape) or context.cache or context.trace:
+        distances = context.distances
+        if (
+            not _fuses_attention(shape)
+            or context.cache
+            or context.trace
+            or (distances is not None and distances.requires_grad)
+        ):
             return super().attend(qkv, qk_gains, rotary, shape, dropout, layer, context)
         batch, time, _ = qkv.shape
         tasks, padded = batch * shape.kv_heads, round_up(time, arguments.QUERY_BLOCK)
@@ -202,7 +213,11 @@ class FusedOps(Ops):
             self._mask_seed(layer, shape.heads * padded * time),
         )
         rotary_stride = 0 if rotary is None or len(rotary) == 1 else time * size
-        geometry = (rotary, rotary_stride, first, end, 0 if len(first) == 1 else padded)
+        geometry: tuple[Any, ...] = (rotary, rotary_stride, first, end, 0 if len(first) == 1 else padded)
+        if distances is not None:  # by a query's place less its key's, as far as any two in a row can lie apart
+            reach = distances.shape[1] // 2
+            distances = distances[:, reach - torch.arange(-padded, padded).clamp(-reach, reach)].float().contiguous()
+        geometry += (distances,)
 
         def run(inputs: tuple[Any, ...], outputs: tuple[Any, ...], gradients: tuple[Any, ...] = ()) -> None:
             room = arguments.attention_scratch(time, size)

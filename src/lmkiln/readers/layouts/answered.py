@@ -163,3 +163,12 @@ def faq_document(source: Source, path: Path, tally: Tally) -> Iterator[Answered]
 
 def read_answered(source: Source) -> list[Answered]:
     return read_records(source, AnsweredLayout, partial(faq_document, source), may_guess=True)
+
+
+class _AskedLayout(AnsweredLayout):
+    blank_answers = True
+
+
+def read_asked(source: Source) -> list[Answered]:
+    """Questions to test with. A blank answer says that the question should get none."""
+    return read_records(source, _AskedLayout, partial(faq_document, source), may_guess=True)

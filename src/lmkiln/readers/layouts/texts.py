@@ -112,7 +112,7 @@ class _RowLayout(Layout[Passage]):
         return (Passage(text, f"{self._name}, row {number}"),)
 
 
-def _file_passages(source: Source, path: Path, tally: Tally) -> Iterator[Passage]:
+def file_passages(source: Source, path: Path, tally: Tally) -> Iterator[Passage]:
     name, encoding = source.short_name(path), source.options.encoding
     if is_document(path):
         yield from passages(sections(read_document(path, encoding)), name)
@@ -123,4 +123,4 @@ def _file_passages(source: Source, path: Path, tally: Tally) -> Iterator[Passage
 
 def read_passages(source: Source) -> list[Passage]:
     """One for each row of a table, each passage of a document, and each line of another file that is not blank."""
-    return read_records(source, _RowLayout, partial(_file_passages, source))
+    return read_records(source, _RowLayout, partial(file_passages, source))

@@ -97,18 +97,23 @@ def _report(tally: Tally, refusals: list[UserError]) -> None:
 
 
 def read_records(
-    source: Source, layout: type[Layout[Record]], of_file: FileReader[Record], may_guess: bool = False
+    source: Source,
+    layout: type[Layout[Record]],
+    of_file: FileReader[Record],
+    may_guess: bool = False,
+    most: int | None = None,
 ) -> list[Record]:
     """With `may_guess`, columns of unknown names are taken for what they look like, if nothing else can be read."""
+    most = most or MOST_RECORDS
     for path in source.paths:
-        if has_more_rows(path, source.options.encoding, MOST_RECORDS):
-            raise UserError(f"{path} takes the data past the limit of {MOST_RECORDS:,} rows.")
+        if has_more_rows(path, source.options.encoding, most):
+            raise UserError(f"{path} takes the data past the limit of {most:,} rows.")
     heard: list[Remark] = []
     try:
         for guess in (False, True):
             try:
                 with remarks(quiet=True) as heard, collector_paused():
-                    records = list(islice(stream_records(source, layout, of_file, guess), MOST_RECORDS + 1))
+                    records = list(islice(stream_records(source, layout, of_file, guess), most + 1))
                 break
             except NoLayout as error:
                 if guess or not (may_guess and error.could_guess):
@@ -116,8 +121,8 @@ def read_records(
     finally:
         for each in heard:  # of the last attempt alone
             remark(*each)
-    if len(records) > MOST_RECORDS:
-        raise UserError(f"{source.paths[0]} takes the data past the limit of {MOST_RECORDS:,} rows.")
+    if len(records) > most:
+        raise UserError(f"{source.paths[0]} takes the data past the limit of {most:,} rows.")
     if not records:
         raise UserError(f"There is nothing to read in {source.paths[0]}.")
     return records

@@ -29,6 +29,7 @@ class Table:
     rows: Iterator[Row]  # can be read once
     is_grid: bool = False
     sheet: str | None = None  # in a workbook of several
+    spellings: dict[str, str] = field(default_factory=dict)  # of the columns' names, in the file
     sample: list[dict[str, Any]] = field(init=False)
 
     def __post_init__(self) -> None:

@@ -31,12 +31,13 @@ def grid_table(name: str, lines: Iterable[Line], options: ReadOptions, sheet: st
     if start:
         remark(f"The table in {name} starts at row {sample[start][0]}. Left out {counted(start, 'row')} above it.")
     header = sample[start][1] if named else None
-    columns: dict[str, None] = {}
+    columns: dict[str, str] = {}
     for index, cell in enumerate(header or [""] * len(grid[start]), 1):
         key = column_key(cell) or f"column {index}"
-        columns[f"{key} {index}" if key in columns else key] = None
+        spelt = cell.strip() or key
+        columns |= {f"{key} {index}": f"{spelt} {index}"} if key in columns else {key: spelt}
     rows = _rows(name, list(columns), header, chain(sample[start + named :], filled))
-    return Table(name, list(columns), rows, is_grid=True, sheet=sheet)
+    return Table(name, list(columns), rows, is_grid=True, sheet=sheet, spellings=columns)
 
 
 def _rows(name: str, columns: list[str], header: Sequence[str] | None, lines: Iterable[Line]) -> Iterator[Row]:

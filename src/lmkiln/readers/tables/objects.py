@@ -47,11 +47,14 @@ def value_table(path: Path, values: list[Any], options: ReadOptions) -> Table:
 def _table(path: Path, records: Records, options: ReadOptions) -> Table:
     columns: list[str] = []
     wanted = {column_key(name) for name in options.named_columns}
-    return Table(str(path), columns, _rows(path, records, columns, wanted))
+    spellings: dict[str, str] = {}
+    return Table(str(path), columns, _rows(path, records, columns, spellings, wanted), spellings=spellings)
 
 
-def _rows(path: Path, records: Records, columns: list[str], wanted: set[str]) -> Iterator[Row]:
-    """Each field that is seen for the first time is added to `columns`."""
+def _rows(
+    path: Path, records: Records, columns: list[str], spellings: dict[str, str], wanted: set[str]
+) -> Iterator[Row]:
+    """Each field that is seen for the first time is added to `columns` and `spellings`."""
     keys: dict[str, str] = {}
     whole_examples: set[str] = set()  # the keys that mark a record as one
     seen: set[str] = set()
@@ -60,6 +63,7 @@ def _rows(path: Path, records: Records, columns: list[str], wanted: set[str]) ->
         """A record that is mostly a list of others gives those, each with the outer record's fields."""
         for key in record.keys() - keys.keys():
             keys[key] = column_key(key)
+            spellings.setdefault(keys[key], str(key))
             if role_of(keys[key]) in _OWN_CONTENT or keys[key] in wanted:
                 whole_examples.add(key)
         cells = {keys[key]: value for key, value in record.items()}

@@ -63,7 +63,7 @@ function setUpWriting({ chats, sampling }) {
     const [said, turns] = [text.value, history];
     const messages = [...turns, { role: "user", content: said }];
     const chosen = Object.fromEntries(settings.filter((input) => input.value).map((input) => [input.name, Number(input.value)]));
-    const body = { ...chosen, ...(chats ? { messages } : { prompt: said }), stream: true, stream_options: { include_usage: true } };
+    const body = { ...chosen, ...(chats ? { messages, faq: false } : { prompt: said }), stream: true, stream_options: { include_usage: true } };
     const written = document.createTextNode("");
     const shown = chats
       ? [element("div", { className: "user", dir: "auto" }, said), element("div", { className: "model", dir: "auto" }, written)]
@@ -100,17 +100,21 @@ function setUpWriting({ chats, sampling }) {
 
 function setUpMatching() {
   onSubmit(find("#match form"), async ({ text }) => {
-    const { matched, matches } = await ask("/v1/match", { query: text.value });
-    const cards = matches.map(({ question, answer, score }, rank) =>
+    const { outcome, matched, matches } = await ask("/v1/match", { query: text.value });
+    const cards = matches.map(({ question, answer, score, source }, rank) =>
       element(
         "article",
         { className: matched && !rank ? "best" : "", dir: "auto" },
         element("b", {}, question),
         element("div", { className: "answer" }, answer),
-        element("div", { className: "faint" }, `score ${score.toFixed(2)}`),
+        element("div", { className: "faint" }, `${source}, score ${score.toFixed(2)}`),
       ),
     );
-    const verdict = matched ? "The first of these matches." : "No stored question matches well enough. The nearest are:";
+    const verdict = {
+      answer: "The first of these matches.",
+      unsure: "Not sure. It may be one of these:",
+      none: "There is no answer to that. The nearest are:",
+    }[outcome];
     find("#match .result").replaceChildren(element("p", {}, verdict), ...cards);
   });
 }

@@ -24,7 +24,7 @@ def task_for(kind: str, language_model: bool = False) -> str:
     """The task for a kind of record, unless the user names one."""
     if kind == "conversations":
         return "chat"
-    return "text" if language_model else {"pairs": "embed"}.get(kind, "text")
+    return "text" if language_model else {"pairs": "embed", "labels": "classify"}.get(kind, "text")
 
 
 def task_class(name: str) -> "type[Task]":

@@ -63,6 +63,11 @@ class EmbedTask(Task):
         if len(self._classes or self._rows) < 2:
             raise UserError("Learning what is alike takes at least two different answers, labels or pairs.")
 
+    @property
+    def _spared(self) -> int:
+        """How many wordings of classes are held out."""
+        return min(_MOST_HELD_OUT, self._questions // 8)
+
     def _read(self, source: Source, first: bool) -> list[Row]:
         pairs = read_pairs(source) if kind_of(source, for_encoder=True) == "pairs" else None
         scored = pairs is not None and pairs[0].score is not None
@@ -127,7 +132,7 @@ class EmbedTask(Task):
         self._splitters = [Splitter(plan.tokenizer, plan.manifest.pooling, plan.spec.context, name) for name in names]
         rows, held_out = self._rows, self._held_out
         if plan.data.held_out:
-            rows, held_out = _spare_wordings(rows, self._questions)
+            rows, held_out = _spare_wordings(rows, self._questions, self._spared)
         noise = Noise(plan.tokenizer)
 
         def disturb(some: list[Example], random: np.random.Generator) -> list[Example]:
@@ -185,6 +190,8 @@ class EmbedTask(Task):
     def objective(self, model: Transformer, plan: RunPlan, tuning: bool) -> Objective:
         if tuning and model.embed.weight.numel() > 5e6:  # most of the encoder, and few of its rows would see any data
             model.embed.requires_grad_(False)
+        if tuning and model.spec.distance_buckets:  # the fused kernel gives them no gradient
+            model.distances.requires_grad_(False)
         if not model.spec.tied:
             model.head.requires_grad_(False)
         pooling = plan.manifest.pooling.mode
@@ -197,17 +204,21 @@ class EmbedTask(Task):
             directions = torch.randn(shape, generator=torch.Generator().manual_seed(plan.settings.seed)) * 0.1
         return ClassLoss(model, pooling, directions, plan.settings.label_smoothing)
 
-    def accuracy(self, runner: StepRunner) -> float | None:
-        """The share of held-out texts whose nearest stored one is of their class."""
-        if self.validation is None or self._stored is None:
-            return None
+    def _vectors(self, runner: StepRunner, batch: Batch) -> Tensor:
+        """Of texts with classes, in the order of the batch's counted places."""
 
         def vectors(objective: Objective, tokens: Tensor, counted: Tensor, segments: Tensor, labels: Tensor) -> Tensor:
             pooled, places = pool(objective.model, cast(ClassLoss, objective).pooling, tokens, counted, segments)
             return pooled[places]
 
-        batches, width = (self.validation, self._stored), runner.objective.model.spec.width
-        asked, stored = (runner.evaluate(batch, vectors, (width,)) for batch in batches)
+        return runner.evaluate(batch, vectors, (runner.objective.model.spec.width,))
+
+    def accuracy(self, runner: StepRunner) -> float | None:
+        """The share of held-out texts whose nearest stored one is of their class."""
+        if self.validation is None or self._stored is None:
+            return None
+        asked, stored = (self._vectors(runner, batch) for batch in (self.validation, self._stored))
+        batches = (self.validation, self._stored)
         truths, labels = (batch.fields["labels"][batch.counted] for batch in batches)
         return float(np.mean(labels[(asked @ stored.T).argmax(1).cpu().numpy()] == truths))
 
@@ -228,7 +239,7 @@ def _some_of_each_class(rows: Sequence[Row]) -> list[Row]:
     return [row for some in members.values() for row in some[:_TYPICAL_MEMBERS]]
 
 
-def _spare_wordings(rows: Sequence[Row], questions: int) -> tuple[list[Row], list[Row]]:
+def _spare_wordings(rows: Sequence[Row], questions: int, count: int) -> tuple[list[Row], list[Row]]:
     """The rows to train on, and some of the first `questions` to validate on. Each class keeps half of its own."""
     wordings: dict[float, dict[str, list[int]]] = {}  # by class and spelling, the rows
     for number in np.random.default_rng(0).permutation(questions).tolist():
@@ -236,7 +247,7 @@ def _spare_wordings(rows: Sequence[Row], questions: int) -> tuple[list[Row], lis
         wordings.setdefault(target, {}).setdefault(folded(texts[0]), []).append(number)
     spare = [list(each.values())[: len(each) // 2] for each in sorted(wordings.values(), key=len, reverse=True)]
     in_turn = (numbers for turn in zip_longest(*spare) for numbers in turn if numbers)
-    chosen = {number for numbers in islice(in_turn, min(_MOST_HELD_OUT, questions // 8)) for number in numbers}
+    chosen = {number for numbers in islice(in_turn, count) for number in numbers}
     return [row for number, row in enumerate(rows) if number not in chosen], [rows[number] for number in sorted(chosen)]
 
 
