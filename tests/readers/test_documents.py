@@ -118,6 +118,25 @@ def test_each_format_gives_the_same_passages_with_their_sources(name, tmp_path):
     assert text_of(path) == (path.read_text() if name == "a.md" else whole) + "|"
 
 
+@pytest.mark.parametrize(("numbers", "kept"), [((2, 3, 4), False), ((3, 2, 4), True), ((3, 4, 12), True)])
+def test_dots_that_lead_to_pages_are_contents_and_those_that_lead_to_prices_are_not(numbers, kept, tmp_path):
+    canvas = Canvas(buffer := io.BytesIO())
+    for place, (name, number) in enumerate(zip(("Tea", "Coffee", "Cake"), numbers, strict=True)):
+        canvas.drawString(72, 700 - 14 * place, f"{name} {'.' * 40} {number}")
+    for text in ("One leaf.", "Two beans.", "Three eggs."):
+        canvas.showPage()
+        canvas.drawString(72, 700, text)
+    canvas.save()
+    text = text_of(written(tmp_path / "a.pdf", buffer.getvalue()))
+    assert "Two beans." in text and ("Coffee" in text) == kept
+
+
+def test_links_to_headings_are_no_passage(tmp_path):
+    written(tmp_path / "a.md", "- [Why](#why)\n  - [How](#how)\n\n# Why\n\nSo.")
+    written(tmp_path / "b.html", "<ol><li><a href='#a'>Why</a><ul><li><a href='#b'>How</a></ul></ol><h1>Why</h1>So.")
+    assert lmkiln.read_texts(tmp_path) == ["So.", "So."]
+
+
 LOCK = '<encryption><CipherReference URI="book/part%209.xhtml"/></encryption>'
 UNREADABLE = {
     "scan.pdf": (as_scan, "OCR"),

@@ -13,7 +13,7 @@ from lmkiln.match.lexical import InvertedIndex, Splitter
 from lmkiln.system import storage
 from lmkiln.system.progress import progress_bar
 
-_BLOCK = 8192  # vectors that are copied or embedded at a time
+_BLOCK, _EMBEDDED = 8192, 512  # vectors that are copied, and texts that are embedded, at a time
 
 
 @cache
@@ -71,8 +71,8 @@ def stored_vectors(embedder: Embedder, texts: Sequence[str], owner: object) -> n
     rows = np.flatnonzero(missing)
     _, firsts, copies = np.unique(keys[rows], return_index=True, return_inverse=True)
     with progress_bar("Indexing") as show:
-        for start in range(0, len(firsts), _BLOCK // 8):
-            some = rows[firsts[start : start + _BLOCK // 8]]
+        for start in range(0, len(firsts), _EMBEDDED):
+            some = rows[firsts[start : start + _EMBEDDED]]
             vectors[some] = embedder.stored([texts[row] for row in some.tolist()])
             show((start + len(some)) / len(firsts), f"{start + len(some):,} texts")
     repeats = np.flatnonzero(firsts[copies] != np.arange(len(rows)))

@@ -61,18 +61,22 @@ def remarks(quiet: bool = False) -> Iterator[list[Remark]]:
         _listening.reset(token)
 
 
+_showing = ContextVar("showing", default=False)
+
+
 @contextmanager
 def progress_bar(title: str) -> Iterator[Update]:
-    """Silent unless lmkiln's log shows INFO. Work that is over at once shows nothing."""
+    """Silent unless lmkiln's log shows INFO. Work that is over at once, or is part of other work, shows nothing."""
     started = shown = time.monotonic()
     terminal = sys.stderr is not None and sys.stderr.isatty()
-    bar = None
+    bar, nested = None, _showing.get()
+    _showing.set(True)
 
     def update(done: float, words: str) -> None:
         nonlocal shown, bar
         now = time.monotonic()
         pause = _BAR_SECONDS if terminal else max(_LINE_SECONDS, (now - started) / 10)
-        if now - shown < pause or not log.isEnabledFor(logging.INFO):
+        if nested or now - shown < pause or not log.isEnabledFor(logging.INFO):
             return
         shown = now
         if not terminal:
@@ -91,6 +95,7 @@ def progress_bar(title: str) -> Iterator[Update]:
     try:
         yield update
     finally:
+        _showing.set(nested)
         if bar is not None:
             bar.stop()
 

@@ -32,6 +32,7 @@ def html_paragraphs(html: str, titled: bool = False) -> list[Paragraph]:
     """`titled` makes the page's title a heading if it has no top one."""
     page = LexborHTMLParser(_SELF_CLOSED.sub("", html))
     unwanted = {node.mem_id for node in page.css(_AROUND_CONTENT) if not node.css_first("h1")}
+    unwanted |= {node.mem_id for node in page.css("li > a[href^='#']") if _is_all_of_its_item(node)}
     mains, writer = page.css("main, [role=main]"), _Writer()
     root = mains[0] if len(mains) == 1 and mains[0].text(strip=True) else page.body
     # A stack in place of recursion, since tags that were never closed can nest to any depth.
@@ -50,6 +51,12 @@ def html_paragraphs(html: str, titled: bool = False) -> list[Paragraph]:
     if title and title.text(strip=True) and not any(each.level == 1 for each in writer.paragraphs):
         return [Paragraph(" ".join(title.text().split()), 1), *writer.paragraphs]
     return writer.paragraphs
+
+
+def _is_all_of_its_item(link: LexborNode) -> bool:
+    """As in a table of contents. In an accordion, the answer follows the link."""
+    item = link.parent.iter(include_text=True) if link.parent else ()
+    return all(each.tag in ("ul", "ol") or each.mem_id == link.mem_id or not each.text(strip=True) for each in item)
 
 
 def _is_hidden(node: LexborNode) -> bool:

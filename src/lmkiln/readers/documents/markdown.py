@@ -7,6 +7,7 @@ from lmkiln.readers.documents.paragraphs import MINOR_HEADING, Paragraph
 from lmkiln.readers.files import read_whole
 
 _FRONT_MATTER = re.compile(r"(---|\+\+\+)\n(?=[\w#-]+ *[:=])(.*?)\n\1 *\n", re.DOTALL)
+_CONTENTS_ENTRY = re.compile(r"\s*(?:[-*+]|\d+\.) +\[.*]\(#[^)]*\)\s*")  # an item that only links to a heading
 _BOLD_LINE = re.compile(r"(\*\*|__)(?P<text>[^*_\n]{1,200})\1 *\\?(?:\n|$)")
 
 
@@ -40,6 +41,8 @@ def read_markdown(path: Path, encoding: str | None) -> list[Paragraph]:
             continue
         start, end = token.map
         written = "\n".join(lines[start:end]).strip("\n").rstrip()
+        if all(map(_CONTENTS_ENTRY.fullmatch, filter(str.strip, lines[start:end]))):
+            continue
         if token.type == "heading_open":
             heading = Paragraph(without_markup(tokens[index + 1].content), int(token.tag[1]))
             if start == last_end and found and found[-1].level == heading.level:  # wordings of one question

@@ -15,6 +15,8 @@ from lmkiln.readers.files import open_archive, read_bytes
 _OLD_OR_LOCKED = (
     b"\xd0\xcf\x11\xe0"  # the start of Office's container from before 2007, which also holds encrypted files
 )
+# A title is a heading, and a table of contents is left out.
+_STYLES = "p[style-name='Title'] => h1:fresh\np[style-name^='toc'] => !"
 
 
 def read_word(path: Path, encoding: str | None) -> list[Paragraph]:
@@ -26,7 +28,7 @@ def read_word(path: Path, encoding: str | None) -> list[Paragraph]:
     open_archive(path)  # checks its size
     converted = mammoth.convert_to_html(
         io.BytesIO(data),
-        style_map="p[style-name='Title'] => h1:fresh",
+        style_map=_STYLES,
         include_embedded_style_map=False,
         convert_image=lambda image: [],
     )

@@ -13,7 +13,7 @@ from pypdfium2 import raw
 
 from lmkiln.errors import UserError
 from lmkiln.readers.documents.paragraphs import Paragraph
-from lmkiln.readers.documents.pdf_layout import Line, paragraphs_of, title_key, without_margins
+from lmkiln.readers.documents.pdf_layout import Line, paragraphs_of, title_key, without_contents, without_margins
 from lmkiln.readers.files import read_bytes
 from lmkiln.system.processes import ForkSafeLock
 from lmkiln.system.progress import counted, remark
@@ -52,9 +52,11 @@ def read_pdf(path: Path, encoding: str | None) -> list[Paragraph]:
         raise UserError(f"The fonts of {path} do not say which letters they draw. Run OCR on it first.")
     if scanned:
         remark(f"Left out {counted(len(scanned), 'scanned page')} of {path}, from page {scanned[0]}. They need OCR.")
-    lines = without_margins(pages)
+    lines = without_contents(without_margins(pages), len(pages))
     if dropped := sum(map(len, pages)) - len(lines):
-        remark(f"Left out {counted(dropped, 'line')} of running heads and page numbers in {path}.", routine=True)
+        remark(
+            f"Left out {counted(dropped, 'line')} of running heads, page numbers and contents in {path}.", routine=True
+        )
     return paragraphs_of(lines, outline)
 
 

@@ -13,6 +13,7 @@ _SOFT_HYPHEN = "\ufffe"  # how PDFium marks a word that was broken at a line's e
 _LARGER = 1.15  # times the body's size, from which a line is a heading; 12 points over 10 is, and 11 is not
 _ITEM = re.compile(r"[•◦▪‣∙\uf0b7\uf0a7*–-]\s|\(?\d{1,3}[.)]\s")
 _UNSPACED = re.compile("[\u0e00-\u0eff\u3000-\u9fff\uff00-\uffef]")  # scripts that put no spaces between words
+_ENTRY = re.compile(r"(?:[.…] ?){4} *(\d{1,4})$")  # the dots that lead to a page's number
 _SENTENCE_ENDS = tuple('.!?:。！？：؟”"')
 
 
@@ -62,6 +63,23 @@ def without_margins(pages: list[list[Line]]) -> list[Line]:
         line for line in outer if round(line.top) in margins and line.size < _LARGER * usual and len(line.text) < 120
     }
     return [line for line in lines if line not in unwanted]
+
+
+def without_contents(lines: list[Line], pages: int) -> list[Line]:
+    """Without a table of contents, whose lines would match every question that their sections answer.
+
+    A menu has dots and numbers too, but its numbers do not rise through the document's pages.
+    """
+    entries: dict[int, list[int]] = {}
+    for line in lines:
+        if found := _ENTRY.search(line.text[-40:]):
+            entries.setdefault(line.page, []).append(int(found[1]))
+    listing = {
+        page
+        for page, numbers in entries.items()
+        if len(numbers) >= 3 and numbers == sorted(numbers) and numbers[0] < numbers[-1] <= pages
+    }
+    return [line for line in lines if line.page not in listing or not line.text[-1].isdigit()]
 
 
 def _body_size(lines: list[Line]) -> float:
