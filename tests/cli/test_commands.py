@@ -75,7 +75,7 @@ def test_train_eval_generate_and_export(cli, tmp_path):
         ("generate future hi", "format version 99"),
         ("chat model", "no chat template"),
         ("chat", "Name a model"),
-        ("match a.txt hi --embedder none", "neither a table"),
+        ("match b.txt hi --embedder none", "b.txt"),
         ("embed model a.txt --out a.txt", "already exists"),
         ("export model --format hf --out model", "already exists"),
         ("generate model once upon", "Put quotes"),

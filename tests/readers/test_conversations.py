@@ -59,7 +59,7 @@ def test_a_field_that_first_comes_late_counts(fixtures):
 
 
 @pytest.mark.parametrize("field", ["reasoning_content", "thinking", None])
-def test_reasoning_is_learnt_where_the_template_has_a_place_for_it(field, fixtures):
+def test_reasoning_is_learnt_where_the_template_has_a_place_for_it(field, fixtures, saved):
     template = (
         "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.FIELD %}({{ m.FIELD }}){% endif %}{{ m.content }}"
         "<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -69,6 +69,15 @@ def test_reasoning_is_learnt_where_the_template_has_a_place_for_it(field, fixtur
     )
     assert learnt == ["(Six sevens make forty-two.)42" if field else "42"]
     assert ("Not read: 'reasoning_content'" in notes) == (field is None)
+    row = saved({"question": "Why?", "Reasoning": "Six sevens make forty-two.", "answer": "42"})
+    assert seen(row, chat_tokenizer(template=template.replace("FIELD", field or "x")))[0] == learnt
+
+
+def test_a_verdict_within_metadata_counts(saved):
+    rows = [{"messages": [USER, reply], "metadata": {"rating": reply["content"], "id": 7}} for reply in (BAD, GOOD)]
+    learnt, _, notes = seen(saved(*rows))
+    assert learnt == ["Good"] and "Left out 1 row that 'rating' in 'metadata' marks" in notes
+    assert seen(saved(*rows), ignore_column=["metadata"])[0] == ["Bad", "Good"]
 
 
 @pytest.mark.parametrize(

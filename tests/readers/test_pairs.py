@@ -115,3 +115,8 @@ def test_triplets_teach_what_only_their_negatives_show(tmp_path):
     path = written(tmp_path / "a.csv", delimited([["anchor", "positive", "negative"], *rows]))
     model = lmkiln.train(path, tmp_path / "model", steps=60, model={"layers": 1, "width": 32, "heads": 2})
     assert model.evaluate(path) == {"accuracy": pytest.approx(1, abs=0.05), "triplets": 160}
+
+
+def test_long_parse_trees_beside_a_pair_do_not_stop_the_reading(tmp_path):
+    row = {"sentence1": "A dog", "sentence2": "A pet", "gold_label": "entailment", "sentence1_parse": "(ROOT " * 60}
+    assert pairs(written(tmp_path / "a.jsonl", json.dumps(row)))[0][:3] == ("A dog", "A pet", 1.0)

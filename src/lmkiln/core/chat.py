@@ -31,6 +31,7 @@ class Message(TypedDict):
     role: str
     content: str
     tool_calls: NotRequired[list[dict[str, Any]]]
+    reasoning_content: NotRequired[str]
     weight: NotRequired[int]  # 0 for a reply that training is to read, and not to learn
 
 

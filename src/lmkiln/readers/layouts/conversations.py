@@ -21,6 +21,7 @@ from lmkiln.readers.tally import Incomplete, LeftOut, Tally
 
 _MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
 _VARIABLES = "chat template kwargs"
+_REASONING_COLUMNS = ("reasoning", "reasoning content", "thinking", "cot", "complex cot", "chain of thought")
 
 
 def messages_column(columns: Columns) -> str | None:
@@ -70,10 +71,12 @@ class ConversationLayout(Layout[Conversation]):
         self._choices = having("choices") if found else []
         self._rejected = having("rejected")
         self._media = [name for name in columns.free if name in _MEDIA_COLUMNS]
+        self._reasoning = [name for name in columns.free if found and name in _REASONING_COLUMNS and name not in taken]
         self._verdicts = verdict_columns(columns, found)
+        self._metadata = [name for name in columns.free if name in ("metadata", "meta")]
         self._has_variables = _VARIABLES in columns.free
         self._other_fields = {*self._system, *self._history, *self._tools, *self._rejected, *self._media}
-        self._other_fields |= {*self._verdicts, _VARIABLES}
+        self._other_fields |= {*self._verdicts, *self._metadata, *self._reasoning, _VARIABLES}
         self._lacking = Incomplete("with no reply to learn")
         parts = [f"conversations in {self._messages!r}"] if self._messages else []
         if found and self._answers:
@@ -81,7 +84,7 @@ class ConversationLayout(Layout[Conversation]):
                 self._answers.meaning if found.questions != [self._messages] else f"replies in {found.answer!r}"
             )
         extras = {"context": self._contexts, "choices": self._choices, "system prompts": self._system}
-        extras |= {"earlier turns": self._history, "tools": self._tools}
+        extras |= {"earlier turns": self._history, "tools": self._tools, "reasoning": self._reasoning}
         parts += [f"{what} in {' and '.join(map(repr, names))}" for what, names in extras.items() if names]
         self.meaning = ", ".join(parts)
 
@@ -154,11 +157,17 @@ class ConversationLayout(Layout[Conversation]):
         self, wordings: list[list[Message]], cells: dict[str, Any]
     ) -> tuple[list[list[Message]], dict[str, Any] | None]:
         self._judge.check(cells, self._verdicts)
+        for name in self._metadata:
+            self._judge.check_within(name, cells.get(name))
         if any(cells.get(name) for name in self._media):
             raise LeftOut("with a picture, a sound or a file")
         for name in self._rejected:
             if cells.pop(name, None):
                 self._tally.set_aside(name)
+        if reasoning := "\n\n".join(filter(None, [field_text(cells.pop(name, None)) for name in self._reasoning])):
+            self.size += len(reasoning)
+            for messages in wordings:
+                messages[-1].setdefault("reasoning_content", reasoning)
         history = [
             turn for name in self._history if (value := cells.pop(name, None)) for turn in self._turns.read(value)
         ]

@@ -72,6 +72,7 @@ class PairLayout(Layout[Pair]):
         self._found, self._negatives = found, columns.having("negative")
         self._meanings, self._judge = label_meanings(columns.options), Judge(columns.options)
         self._weights = [name for name in columns.free if name in WEIGHTS]
+        self._tally, self._parses = tally, [name for name in columns.free if name.endswith(" parse")]  # SNLI's trees
         self._score = self._score_column(columns)
         self._lacking = Incomplete(f"with no {found.first!r} or {found.second!r}")
         self.meaning = f"pairs in {found.first!r} and {found.second!r}"
@@ -124,6 +125,9 @@ class PairLayout(Layout[Pair]):
         score = self._read_score(cells.pop(self._score, None)) if self._score else None
         if cells:
             self._judge.check(cells, self._weights)
+            for name in self._parses:
+                if cells.pop(name, None):
+                    self._tally.set_aside(name)
         self.size += len(first) + len(seconds[0]) + sum(map(len, negatives))
         return [Pair(first, second, score, negatives) for second in seconds]
 

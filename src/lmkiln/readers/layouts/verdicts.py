@@ -72,6 +72,13 @@ class Judge:
                 if not good:
                     raise LeftOut(f"that {field!r} marks as not to be used")
 
+    def check_within(self, field: str, value: Any) -> None:
+        """The same for words and booleans in an object. Its numbers are too often counts or another tool's scores."""
+        for key, each in value.items() if isinstance(value, dict) else ():
+            is_word = isinstance(each, bool) or (isinstance(each, str) and as_number(each) is None)
+            if is_word and polarity(key) is not None and self.is_good(key, each) is False:
+                raise LeftOut(f"that {key!r} in {field!r} marks as not to be used")
+
     def is_good(self, field: str, value: Any) -> bool | None:
         """None for a value that is no verdict, such as the name of a topic."""
         approving = polarity(field) is not False
