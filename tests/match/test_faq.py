@@ -312,3 +312,4 @@ def test_the_default_embedder_answers_by_meaning_and_refuses_near_misses():
     misses = ["Do you sell pizza?", "Do you teach in French?", "How do I make a booking?", "Where is the studio?"]
     assert not any(each.matched for each in faq.match([*misses, "How hot does the sun get?"]))
     assert faq.match("Who invented the telephone?").outcome == "none"
+    assert not faq.match("Quem inventou o telefone?").matched  # the sheet has one row in Portuguese

@@ -24,7 +24,7 @@ def tickets(path, count, seed):
         text = " ".join(
             [
                 *draw.choices(TOPICS[topic].split(), k=2),
-                *draw.choices(["the", "my", "is", "and", "it", "a", "to", "of"], k=5),
+                *draw.choices(["the", "my", "is", "and", "it", "for", "to", "of"], k=5),
             ]
         )
         rows.append([number, text, topic if draw.random() < 0.8 else draw.choice(list(TOPICS))])

@@ -213,7 +213,7 @@ def test_answers_of_1_and_30_tokens_give_one_gradient_however_the_batch_is_share
 @pytest.mark.parametrize(("dropout", "width"), [(0.0, 64), (0.2, 64), (0.0, 24)])
 def test_pairs_are_told_from_the_whole_batch_however_it_is_shared_out(settings, dropout, width):
     random = np.random.default_rng(0)
-    batch = pack([Example(random.integers(300, size=14), np.arange(14) == 0, {}, 6) for _ in range(8)], 32)
+    batch = pack([Example(random.integers(300, size=14), np.arange(14) == 0, {}, (6,)) for _ in range(8)], 32)
     spec, found = tiny_spec(causal=False, tied=True, dropout=dropout, width=width), []
     for each in ({}, settings):
         objective = ContrastiveLoss(random_model(spec).train(), "mean")

@@ -34,6 +34,10 @@ def _letter_words(query: str) -> list[str]:
     return [word for word in words(query[:1000]) if word[0].isalpha()]
 
 
+def _has_foreign_letters(text: str) -> bool:
+    return encoders.has_foreign_letters(_letter_words(text))
+
+
 def _best_score(candidates: Sequence[Candidate]) -> float:
     return candidates[0].match.score if candidates else -1.0
 
@@ -168,18 +172,22 @@ class Faq:
                     found[number] = max(found[number], candidates, key=_best_score)
 
         numbers = [number for number, each in enumerate(queries) if words(each)]
-        foreign = {
-            number
-            for number in numbers
-            if self._knows_only_english and encoders.has_foreign_letters(_letter_words(queries[number]))
-        }
-        ask([number for number in numbers if number not in foreign], foreign=False)
-        if self._knows_only_english:
-            doubtful = (number for number in numbers if _best_score(found[number]) < self.threshold)
-            ask(
-                [number for number in doubtful if number in foreign or self._might_be_foreign(queries[number])],
-                foreign=True,
-            )
+        if not self._knows_only_english:
+            ask(numbers, foreign=False)
+            return found
+        ask([number for number in numbers if not _has_foreign_letters(queries[number])], foreign=False)
+        again = []
+        for number in numbers:
+            query, nearest = queries[number], found[number][0].match.question if found[number] else ""
+            if _has_foreign_letters(nearest) or (self._might_be_foreign(nearest) and self._might_be_foreign(query)):
+                # To the English encoder, all texts in another language are alike, so its score means nothing here.
+                found[number] = []
+                again.append(number)
+            elif _best_score(found[number]) < self.threshold and (
+                _has_foreign_letters(query) or self._might_be_foreign(query)
+            ):
+                again.append(number)
+        ask(again, foreign=True)
         return found
 
     def accuracy(self, data: Paths | None = None, out: str | Path | None = None) -> dict[str, Any]:
