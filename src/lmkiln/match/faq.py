@@ -175,7 +175,8 @@ class Faq:
         if not self._knows_only_english:
             ask(numbers, foreign=False)
             return found
-        ask([number for number in numbers if not _has_foreign_letters(queries[number])], foreign=False)
+        foreign = {number for number in numbers if _has_foreign_letters(queries[number])}
+        ask([number for number in numbers if number not in foreign], foreign=False)
         again = []
         for number in numbers:
             query, nearest = queries[number], found[number][0].match.question if found[number] else ""
@@ -183,9 +184,7 @@ class Faq:
                 # To the English encoder, all texts in another language are alike, so its score means nothing here.
                 found[number] = []
                 again.append(number)
-            elif _best_score(found[number]) < self.threshold and (
-                _has_foreign_letters(query) or self._might_be_foreign(query)
-            ):
+            elif _best_score(found[number]) < self.threshold and (number in foreign or self._might_be_foreign(query)):
                 again.append(number)
         ask(again, foreign=True)
         return found
