@@ -33,7 +33,7 @@ def main():
         for temperature in (0, 0.8):
             seconds, count = [0.0, 0.0], 0
             for seed, prompt in enumerate(prompts[:16]):
-                tokens, replies = models[0].chat_prompt(prompt) if name == chat else prompt, []
+                tokens, replies = models[0].maker.chat_prompt(prompt, {}) if name == chat else prompt, []
                 for side, model in enumerate(models):
                     next(stream := model.stream(tokens, max_tokens=200, temperature=temperature, seed=seed), None)
                     start = time.perf_counter()  # after the prompt is read

@@ -23,6 +23,18 @@ def fixtures():
     return Path(__file__).parent / "fixtures"
 
 
+@pytest.fixture(scope="session")
+def babbler(tmp_path_factory):
+    """A chat model with random weights, which can go on for as long as a test needs."""
+    from helpers import chat_tokenizer, tiny_checkpoint, tiny_spec
+
+    from lmkiln.core import checkpoint
+
+    folder = tmp_path_factory.mktemp("served") / "babbler"
+    checkpoint.write_folder(folder, tiny_checkpoint(tiny_spec(context=256, width=256, layers=8), chat_tokenizer()))
+    return folder
+
+
 @pytest.fixture
 def cli(capsys):
     """Run a command in this process, and return its exit status, stdout and stderr."""

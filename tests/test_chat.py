@@ -79,7 +79,7 @@ def test_a_long_chat_drops_its_oldest_turns_keeps_its_system_prompt_and_reuses_i
         )
         prompted += reply.prompt_tokens
         history.append({"role": "assistant", "content": TEXT[:16]})
-    shown = model.tokenizer.decode(model.chat_prompt(history[:-1], 4).tokens)
+    shown = model.tokenizer.decode(model.maker.chat_prompt(history[:-1], {"max_tokens": 4}).tokens)
     assert "The rules" in shown and "Turn 29" in shown and "Turn 26" in shown and "Turn 3." not in shown
     assert reply.messages_dropped == 2 * sum(f"Turn {number}." not in shown for number in range(30)) > 0
     assert sum(read) < prompted / 2

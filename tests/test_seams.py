@@ -87,13 +87,21 @@ def test_a_cache_that_can_go_back_only_to_a_snapshot_gives_the_same_replies(monk
 class InTurn:
     """Odd and even tokens must alternate."""
 
-    odd = True
+    odd, loose = True, False
 
     def mask(self):
         return np.full(10, 0xAAAAAAAA if self.odd else 0x55555555, np.uint32).view(np.int32)
 
     def accept(self, token):
-        self.odd = not token % 2
+        allowed = token % 2 == self.odd
+        self.odd ^= allowed
+        return allowed
+
+    def forced(self):
+        return []
+
+    def exhausted(self):
+        return False
 
 
 @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"temperature": 1, "top_k": 3, "seed": 0}])

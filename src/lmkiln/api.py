@@ -36,8 +36,9 @@ def load(
     prompt_lookup: bool = True,
     plugin: Name | None = None,
     revision: str | None = None,
+    base: Name | None = None,
 ) -> Model:
-    """Open a folder that `train` wrote, a Hugging Face folder or hub id, or a .gguf file.
+    """Open a folder that `train` wrote, a Hugging Face folder or hub id, a peft adapter, or a .gguf file.
 
     precision: int8 (the default on a CPU), int4, bf16, or f32, which is exact.
     threads: all the cores allowed, by default.
@@ -46,10 +47,11 @@ def load(
     prompt_lookup: whether a step also checks guesses from the text so far. Replies are the same either way.
     plugin: the file of modules that the model was trained with, if any. It is run.
     revision: a hub model's branch, tag or commit. Anywhere, "owner/name@revision" says the same.
+    base: the model for a peft adapter, in place of the one that it names.
     """
     if revision is not None and Path(model).expanduser().exists():
         raise UserError(f"{model} is on this machine, and only a hub model has revisions.")
-    opened = open_checkpoint(model if revision is None else f"{model}@{revision}")
+    opened = open_checkpoint(model if revision is None else f"{model}@{revision}", base)
     loaded = Model(
         opened, Runtime.choose(opened.spec, precision, device, threads, backend, plugin), prefix_cache, prompt_lookup
     )
@@ -209,14 +211,18 @@ def import_model(
 
 
 def export(model: Name | Model, out: Name, *, format: str, precision: str | None = None) -> None:
-    """Write a Hugging Face folder (format "hf") or a GGUF file ("gguf") that stock runtimes load."""
-    if format not in ("hf", "gguf"):
-        raise unknown("format", format, ("hf", "gguf"))
+    """Write a Hugging Face folder (format "hf"), a GGUF file ("gguf"), or only the LoRA adapters ("peft")."""
+    if format not in ("hf", "gguf", "peft"):
+        raise unknown("format", format, ("hf", "gguf", "peft"))
     opened = model.checkpoint if isinstance(model, Model) else open_checkpoint(model)
     if format == "hf":
         from lmkiln.formats.huggingface_writer import write_huggingface
 
         write_huggingface(opened, Path(out), precision or "f32")
+    elif format == "peft":
+        from lmkiln.formats.peft import write_peft
+
+        write_peft(opened, Path(out), precision or "f32")
     else:
         from lmkiln.formats.gguf_writer import write_gguf
 

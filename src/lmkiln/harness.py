@@ -15,9 +15,10 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 
 from lmkiln.api import load
 from lmkiln.core.chat import unescaped
+from lmkiln.engine.options import DEFAULT_MAX_TOKENS
 from lmkiln.engine.stream import complete
 from lmkiln.errors import UserError, unknown
-from lmkiln.model import DEFAULT_MAX_TOKENS, Model
+from lmkiln.model import Model
 
 log = logging.getLogger(__name__)
 

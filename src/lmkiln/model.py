@@ -1,31 +1,26 @@
 """A model, ready to use."""
 
 import logging
-import operator
-import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
 import numpy as np
 
-from lmkiln.core.chat import ChatFormat, ChatPrompt, checked_messages, checked_variables
+from lmkiln.core.chat import ChatFormat, ChatPrompt, checked_messages
 from lmkiln.core.checkpoint import Checkpoint
 from lmkiln.core.executor import Chunk, check_chunk
-from lmkiln.core.sampling import MOST_TOKENS
-from lmkiln.core.tokenizer import TextStream
 from lmkiln.engine import embedding, scoring
-from lmkiln.engine.proposers import PromptLookup
-from lmkiln.engine.request import Generation, Request
+from lmkiln.engine.options import ChatOptions, GenerationOptions, is_whole
+from lmkiln.engine.request import Answered, Generation, Request
+from lmkiln.engine.requesting import Messages, Prompt, RequestMaker, check_names
 from lmkiln.engine.runtime import Runtime
-from lmkiln.engine.sampler import Sampler, Workspace
 from lmkiln.engine.scheduler import Scheduler
-from lmkiln.engine.stopping import StopFilter
 from lmkiln.engine.stream import Stream, complete
-from lmkiln.errors import UserError, unknown
-from lmkiln.readers.options import ReadOptions
+from lmkiln.engine.tagging import Tagger
+from lmkiln.errors import UserError
+from lmkiln.readers.options import OPTION_NAMES, ReadOptions
 from lmkiln.readers.sources import Source
 from lmkiln.system.processes import ForkSafeLock
 
@@ -36,31 +31,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-Prompt = str | Sequence[int] | np.ndarray
-Messages = str | Sequence[Mapping[str, Any]]
-
-DEFAULT_MAX_TOKENS = 256
-MOST_LOGPROBS = 20
-LARGEST_BIAS = 100  # as in OpenAI's API
-
-
-class GenerationOptions(TypedDict, total=False):
-    """Sampling settings that are left out, or None, come from the model."""
-
-    max_tokens: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    repetition_penalty: float | None
-    presence_penalty: float | None
-    frequency_penalty: float | None
-    logit_bias: Mapping[int, float] | None  # added to these tokens' logits
-    stop: str | Sequence[str] | None
-    seed: int | None
-    ignore_eos: bool
-    markers: bool  # read special tokens that the prompt spells as those tokens
-    logprobs: int | None  # score each new token, with this many alternatives
+_FOR_WRITERS = ("schema", "regex", "choices", "logprobs", "logit_bias")  # options that an extractor cannot follow
 
 
 class Model:
@@ -71,8 +42,8 @@ class Model:
     ) -> None:
         self.checkpoint, self.runtime = checkpoint, runtime
         self.name, self.spec, self.tokenizer = checkpoint.name, checkpoint.spec, checkpoint.tokenizer
-        self._workspace = Workspace(self.spec.output_vocab_size)
-        self._prefix_cache, self._prompt_lookup, self._starting = prefix_cache, prompt_lookup, ForkSafeLock()
+        self.maker = RequestMaker(checkpoint, self.short_name, prompt_lookup)
+        self._prefix_cache, self._starting = prefix_cache, ForkSafeLock()
         self._scheduler: Scheduler | None = None
 
     def __repr__(self) -> str:
@@ -97,9 +68,8 @@ class Model:
     def generate(self, prompt: Any, **options: Unpack[GenerationOptions]) -> Generation | list[Generation]:
         """Continue a prompt, or a list of prompts as one batch. Each gets the reply that it would get alone."""
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        several = isinstance(prompt, list | tuple) and not (prompt and _is_whole(prompt[0]))
-        requests = [self.request(each, **options) for each in (prompt if several else [prompt])]
-        results = complete(self.scheduler, requests)
+        several = isinstance(prompt, list | tuple) and not (prompt and is_whole(prompt[0]))
+        results = complete(self.scheduler, self._requests(prompt if several else [prompt], options))
         return results if several else results[0]
 
     def stream(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Stream:
@@ -107,123 +77,94 @@ class Model:
         return Stream(self.scheduler, self.request(prompt, **options))
 
     @overload
-    def chat(
-        self,
-        messages: Messages,
-        stream: Literal[False] = False,
-        *,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        **options: Unpack[GenerationOptions],
+    def chat(  # type: ignore[overload-overlap]
+        self, messages: Messages, stream: Literal[False] = False, **options: Unpack[ChatOptions]
     ) -> Generation: ...
 
     @overload
-    def chat(
-        self,
-        messages: Messages,
-        stream: Literal[True],
-        *,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        **options: Unpack[GenerationOptions],
-    ) -> Stream: ...
+    def chat(self, messages: Messages, stream: Literal[True], **options: Unpack[ChatOptions]) -> Stream: ...
 
+    @overload
     def chat(
-        self,
-        messages: Messages,
-        stream: bool = False,
-        *,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        **options: Unpack[GenerationOptions],
-    ) -> Generation | Stream:
-        """The reply to a list of {"role", "content"} messages, or to one question.
+        self, messages: Sequence[Messages], stream: Literal[False] = False, **options: Unpack[ChatOptions]
+    ) -> list[Generation]: ...
+
+    def chat(self, messages: Any, stream: bool = False, **options: Unpack[ChatOptions]) -> Any:
+        """The reply to a list of {"role", "content"} messages or to one question, or the replies to a list of those.
 
         A history that was read before is not read again. Its oldest turns go when the context is full, and the reply
-        counts them in `messages_dropped`. `chat_template_kwargs` are variables for the model's template.
+        counts them in `messages_dropped`.
         """
-        request = self.request(self.chat_prompt(messages, options.get("max_tokens"), chat_template_kwargs), **options)
-        return Stream(self.scheduler, request) if stream else complete(self.scheduler, [request])[0]
+        check_names(options, ChatOptions)
+        messages = messages.tolist() if hasattr(messages, "tolist") else messages
+        several = isinstance(messages, list | tuple) and bool(messages) and not isinstance(messages[0], Mapping)
+        if several and stream:
+            raise UserError("Only one chat at a time can be streamed.")
+        requests, notes = self.chat_requests(messages if several else [messages], options)
+        for note in notes:
+            log.warning(note)
+        if stream:
+            return Stream(self.scheduler, requests[0])
+        results = complete(self.scheduler, requests)
+        return results if several else results[0]
+
+    def chat_requests(self, chats: Sequence[Messages], options: ChatOptions) -> tuple[list[Request], list[str]]:
+        """With notes on any tools that will not be called."""
+        if not self.checkpoint.manifest.extracts:
+            prompts = [self.maker.chat_prompt(each, options) for each in chats]
+            notes = dict.fromkeys(note for prompt in prompts for note in prompt.notes)
+            return self.maker.requests(prompts, options), list(notes)
+        if options.get("tool_choice") not in (None, "auto", "none"):
+            raise UserError(f"{self.short_name} is an extractor, and cannot call tools.")
+        histories = list(map(checked_messages, chats))
+        texts, dropped = [each[-1]["content"] for each in histories], [len(each) - 1 for each in histories]
+        unused = [f"{self.short_name} is an extractor, and calls no tools."] if options.get("tools") else []
+        return self._extracted(texts, dropped, options), unused
 
     @cached_property
-    def chat_format(self) -> ChatFormat:
-        if not self.tokenizer.special_tokens.chat_template:
-            raise UserError(
-                f"{self.short_name} has no chat template: it continues text. Use `generate`, or teach it to answer "
-                "with `lmkiln train SHEET --from MODEL`."
-            )
-        return ChatFormat(self.tokenizer)
+    def _tagger(self) -> Tagger:
+        return Tagger(self.checkpoint)
 
-    def chat_prompt(
-        self, messages: Messages, max_tokens: int | None = None, variables: Mapping[str, Any] | None = None
-    ) -> ChatPrompt:
-        """The ids that ask for a reply, leaving some of the context for it."""
-        reserved = min(_within(max_tokens, "max_tokens", MOST_TOKENS) or DEFAULT_MAX_TOKENS, self.spec.context // 3)
-        room = self.spec.context - reserved
-        return self.chat_format.prompt(checked_messages(messages), room, checked_variables(variables))
+    def _extracted(self, texts: Sequence[Any], dropped: Sequence[int], options: GenerationOptions) -> list[Request]:
+        for name in (name for name in _FOR_WRITERS if options.get(name) not in (None, {})):
+            raise UserError(
+                f"{self.short_name} is an extractor: it answers in its own schema, and writes no tokens. "
+                f"Leave out {name}, or train a model that writes with --task lm."
+            )
+        answers = self._tagger.answers(self.scheduler, list(map(self.tokenizer.checked, texts)))
+        return [Answered(*answer, count) for answer, count in zip(answers, dropped, strict=True)]
+
+    def _requests(self, prompts: Sequence[Prompt | ChatPrompt], options: GenerationOptions) -> list[Request]:
+        check_names(options)
+        if self.checkpoint.manifest.extracts:
+            return self._extracted(prompts, [0] * len(prompts), options)
+        return self.maker.requests(prompts, options)
 
     def request(self, prompt: Prompt | ChatPrompt, **options: Unpack[GenerationOptions]) -> Request:
         """A checked request, not yet handed to the scheduler."""
-        if not self.spec.causal:
-            raise UserError(f"{self.short_name} is an encoder: it can embed text, but not write any.")
-        for name in options.keys() - GenerationOptions.__annotations__.keys():
-            raise unknown("option", name, GenerationOptions.__annotations__)
-        defaults, stopping = self.checkpoint.manifest.sampling, self.checkpoint.manifest.stopping
-        sampling = defaults.replace(**{name: options.get(name) for name in type(defaults).model_fields})
-        max_tokens = _within(options.get("max_tokens"), "max_tokens", MOST_TOKENS)
-        seed, stop = options.get("seed"), options.get("stop")
-        if seed is not None and not _is_whole(seed):
-            raise UserError(f"seed must be a whole number, not {seed!r}.")
-        seed = secrets.randbits(63) if seed is None else int(seed)
-        prompt, messages_dropped = prompt if isinstance(prompt, ChatPrompt) else (prompt, 0)
-        tokens = self.prompt_tokens(prompt, options.get("markers", False))
-        request = Request(
-            tokens,
-            self.spec.context,
-            (stopping.max_tokens or DEFAULT_MAX_TOKENS) if max_tokens is None else max_tokens,
-            () if options.get("ignore_eos") else self.tokenizer.special_tokens.ends,
-            Sampler(self._workspace, sampling, seed, tokens, self._checked_bias(options.get("logit_bias"))),
-            TextStream(self.tokenizer, tokens),
-            StopFilter(stopping.stop if stop is None else stop, self.tokenizer.special_ids),
-            _within(options.get("logprobs"), "logprobs", MOST_LOGPROBS),
-            keep_first=tokens[0] == self.tokenizer.bos,
-            messages_dropped=messages_dropped,
-        )
-        if self._prompt_lookup:
-            request.proposer = PromptLookup(request.window)
-        if request.prompt_tokens_cut:
-            log.warning(
-                f"The prompt has {len(tokens)} tokens and the context is {self.spec.context}, "
-                f"so its first {request.prompt_tokens_cut} were cut."
-            )
-        return request
+        return self._requests([prompt], options)[0]
 
-    def _checked_bias(self, biases: object) -> Mapping[int, float]:
-        if biases is None:
-            return {}
-        if not isinstance(biases, Mapping) or not all(
-            _is_whole(token) and isinstance(bias, Real) and abs(float(bias)) <= LARGEST_BIAS
-            for token, bias in biases.items()
-        ):
-            raise UserError(f"logit_bias must map token ids to numbers from -{LARGEST_BIAS} to {LARGEST_BIAS}.")
-        self._checked(biases)
-        return biases
+    @property
+    def chat_format(self) -> ChatFormat:
+        return self.maker.dialect.chat
+
+    def check_chats(self) -> None:
+        """Refuse a model that cannot chat."""
+        if not self.checkpoint.manifest.extracts:
+            self.maker.dialect  # noqa: B018
+
+    @property
+    def schema(self) -> dict[str, Any] | None:
+        """The JSON schema that it has learnt to answer in, if any."""
+        return answers.json_schema if (answers := self.checkpoint.manifest.answers) else None
 
     def prompt_tokens(self, prompt: Prompt, special: bool = False) -> list[int]:
         """Checked ids. An empty prompt stands for the start of a document."""
-        tokens = self.tokenizer.encode_prompt(prompt, special) if isinstance(prompt, str) else prompt
-        return self._checked(tokens) or [self.tokenizer.start]
-
-    def _checked(self, tokens: Iterable[Any]) -> list[int]:
-        try:
-            if isinstance(tokens, bytes):
-                raise TypeError
-            ids = list(map(operator.index, tokens))
-        except TypeError:
-            raise UserError("Expected a string or a flat list of whole token ids.") from None
-        check_chunk(self.spec, Chunk(ids, None), whole=False)
-        return ids
+        return self.maker.prompt_tokens(prompt, special)
 
     def logits(self, tokens: Prompt) -> np.ndarray:
         """(tokens, vocabulary) float32: row i scores the token after the first i + 1."""
-        ids = self.prompt_tokens(tokens) if isinstance(tokens, str) else self._checked(tokens)
+        ids = self.prompt_tokens(tokens) if isinstance(tokens, str) else self.maker.checked_tokens(tokens)
         check_chunk(self.spec, Chunk(ids, None))
         if not self.spec.causal:
             if not self.checkpoint.manifest.encoder_logits:
@@ -287,11 +228,23 @@ class Model:
     def class_directions(self) -> np.ndarray:
         return embedding.unit(self.checkpoint.weights["classifier.weight"])
 
-    def predict(self, data: Any, out: str | Path, **reading: Any) -> int:
-        """Write every row of the files to `out`, with the model's label beside it. It returns the number of rows."""
+    def decide(self, state: Any, questions: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+        """For each question about a text or a JSON value, the probability of each answer, as /v1/systemone gives it."""
+        from lmkiln.evaluation.decisions import decide
+
+        return decide(self, state, questions)[0]
+
+    def predict(self, data: Any, out: str | Path, *, system: str | None = None, **options: Any) -> int:
+        """Write every row of the files to `out`, with the model's label, fields or answer beside it.
+
+        Options are those of `chat`, with a temperature of 0 by default, and those for reading files. A call that was
+        interrupted goes on where it was. It returns the number of rows.
+        """
         from lmkiln.evaluation.prediction import predict
 
-        return predict(self, Source.find(data, ReadOptions.of(reading)), out)
+        reading = {name: options.pop(name) for name in OPTION_NAMES if name in options}
+        check_names(options, ChatOptions)
+        return predict(self, Source.find(data, ReadOptions.of(reading)), out, system, options)
 
     def attention(self, text: Prompt) -> np.ndarray:
         """(layers, heads, query, key) float32 attention weights."""
@@ -320,18 +273,9 @@ class Model:
     ) -> dict[str, Any]:
         """Measure the model on files. Load it with precision="f32" for the standard figures.
 
-        Text gives bits per byte, questions with answers their loss, pairs a correlation, and labels an accuracy.
+        Text gives bits per byte, pairs a correlation, and labels an accuracy. Questions with answers give their loss,
+        and where answers have one right form, exact match and a figure for each field.
         """
         from lmkiln.evaluation import evaluate
 
         return evaluate(self, data, ReadOptions.of(reading | {"column": column, "encoding": encoding}))
-
-
-def _is_whole(value: object) -> bool:
-    return isinstance(value, int | np.integer)
-
-
-def _within(value: Any, name: str, most: int) -> int | None:
-    if value is not None and not (_is_whole(value) and 0 <= value <= most):
-        raise UserError(f"{name} must be a whole number from 0 to {most}, not {value!r}.")
-    return None if value is None else int(value)

@@ -53,7 +53,7 @@ def test_temperature_zero_takes_the_first_best_and_masked_logits_are_never_drawn
     logits, workspace = np.array([0, -np.inf, 3, 3, -np.inf, 2], np.float32), Workspace(6)
     assert Sampler(workspace, Sampling(temperature=0), 0, ()).draw(logits) == 2
     sampler = Sampler(workspace, Sampling(temperature=100, top_k=5), 0, ())
-    assert {sampler.draw(logits) for _ in range(200)} == {0, 2, 3, 5}
+    assert {sampler.take(0) or sampler.draw(logits) for _ in range(200)} == {0, 2, 3, 5}
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])

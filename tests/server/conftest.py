@@ -1,20 +1,10 @@
 import pytest
-from helpers import chat_tokenizer, tiny_checkpoint, tiny_spec
 from saved_files import delimited, written
 from servers import serving
 
 import lmkiln
-from lmkiln.core import checkpoint
 
 ANSWERS = {"Hello?": "ệ你🌍 <b>bold</b><img src=x onerror=alert(1)>", "Tiếng Việt?": "Có."}
-
-
-@pytest.fixture(scope="session")
-def babbler(tmp_path_factory):
-    """A chat model with random weights, which can go on for as long as a test needs."""
-    folder = tmp_path_factory.mktemp("served") / "babbler"
-    checkpoint.write_folder(folder, tiny_checkpoint(tiny_spec(context=256, width=256, layers=8), chat_tokenizer()))
-    return folder
 
 
 @pytest.fixture(scope="session")

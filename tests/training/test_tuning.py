@@ -7,14 +7,12 @@ import signal
 
 import numpy as np
 import pytest
-import torch
-from helpers import english, random_model, tiny_spec
+from helpers import english
 from huggingface_hub import ModelCard
 from saved_files import delimited, written
 
 import lmkiln
 from lmkiln.core import checkpoint
-from lmkiln.nn.lora import add_adapters, merged_weights
 from lmkiln.training.step import StepRunner
 
 SHAPE = {"layers": 2, "width": 64, "heads": 2}
@@ -60,20 +58,6 @@ def test_a_model_is_tuned_in_full_or_with_adapters_that_are_merged(base, sheet, 
     changes = {name: model.checkpoint.weights[name] - before[name] for name in before}
     rank = np.linalg.matrix_rank(changes["layers.0.mlp.up.weight"], tol=1e-4)
     assert (rank == 8 and not changes["norm.weight"].any()) if lora else rank > 32
-
-
-def test_merged_adapters_give_the_adapted_models_logits():
-    model, tokens = random_model(spec := tiny_spec()), torch.arange(20)[None]
-    original = model(tokens)
-    add_adapters(model, 4, torch.float32, seed=0)
-    torch.testing.assert_close(model(tokens), original)
-    for weight in (weight for weight in model.parameters() if weight.requires_grad):
-        weight.data.normal_(std=0.1)
-    merged = lmkiln.nn.Transformer.from_weights(
-        spec, {name: weight.numpy() for name, weight in merged_weights(model).items()}
-    )
-    torch.testing.assert_close(merged(tokens), model(tokens), atol=1e-4, rtol=1e-4)
-    assert not torch.allclose(merged(tokens), original, atol=0.1)
 
 
 def test_a_large_sheet_holds_rows_out_and_resumes_to_the_same_weights(base, tmp_path, monkeypatch):

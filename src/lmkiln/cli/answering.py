@@ -13,6 +13,7 @@ from cyclopts import Parameter
 import lmkiln
 from lmkiln.cli.common import (
     Data,
+    Format,
     Hardware,
     Json,
     Loading,
@@ -24,6 +25,7 @@ from lmkiln.cli.common import (
     print_json,
     printable,
     report_unread,
+    unfinished,
 )
 from lmkiln.readers.options import ReadOptions
 
@@ -48,6 +50,7 @@ def chat(
     temperature: float | None = None,
     seed: int | None = None,
     chat_template_kwargs: str | None = None,
+    format: Format = Format(),
     matching: Matching = Matching(),
     reading: Reading = ReadOptions(),
     loading: Loading = Loading(),
@@ -83,11 +86,13 @@ def chat(
             "Name a model to write answers with." if faq else "Name a model, a --faq sheet, or both."
         )
     options: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+    if (held := format.given()) and faq:
+        raise lmkiln.UserError("A sheet's answers have no format. Leave out --faq, or --schema, --regex and --choice.")
     options["chat_template_kwargs"] = json_object(chat_template_kwargs, "--chat-template-kwargs")
     sheet = matching.load(faq, reading, loading) if faq else None
     writer = loading.load(model) if model and (invent or not faq) else None
     if writer:
-        writer.chat_format  # noqa: B018  # refuses a model that cannot chat, before the first question
+        writer.check_chats()  # before the first question
     from lmkiln.match.conversation import answer_in_chat, reply_text
 
     opening: list[Message] = [{"role": "system", "content": system}] if system else []
@@ -107,7 +112,7 @@ def chat(
         if writer and not answer:
             if found:
                 print("(written by the model, not from the sheet; it may be wrong)")
-            with writer.chat(asked, stream=True, **options) as stream:
+            with writer.chat(asked, stream=True, **options, **held) as stream:
                 try:
                     for piece in stream:
                         print(printable(piece), end="", flush=True)
@@ -116,6 +121,10 @@ def chat(
                 reply = stream.result()
             print(flush=True)
             report_unread(reply)
+            if problem := unfinished(reply, bool(held or writer.schema)):
+                print(f"({problem})", file=sys.stderr)
+            elif reply.reasoning and not reply.text:
+                print("(The model did not get past its reasoning. Raise --max-tokens.)", file=sys.stderr)
             answer = reply.text
         if answer:
             history = [*asked, {"role": "assistant", "content": answer}]

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 Name = Annotated[str | Path, Parameter(metavar="PATH")]
 Data = Annotated[Name, Parameter(required=True)]
 ModelName = Annotated[
-    Name, Parameter(help="A folder that train wrote, a Hugging Face folder or hub id, or a .gguf file.")
+    Name, Parameter(help="A folder that train wrote, a Hugging Face folder or hub id, a peft adapter, or a .gguf file.")
 ]
 Device = Annotated[str | None, Parameter(help="auto (the default), cpu, cuda or mps.")]
 Threads = Annotated[int | None, Parameter(help="CPU threads. By default, all the cores allowed.")]
@@ -56,6 +56,8 @@ class Loading(Hardware):
 
     precision: Precision = None
     plugin: Plugin = None
+    base: Annotated[Name | None, Parameter(name="--from")] = None
+    "The model for a peft adapter, in place of the one that it names."
 
     def load(self, model: Name, **defaults: Any) -> "lmkiln.Model":
         return lmkiln.load(model, **defaults | self.given())
@@ -79,6 +81,27 @@ class Matching:
     ) -> "Faq":
         options: dict[str, Any] = asdict(self) | reading.given() | {"embedder": embedder or self.embedder}
         return lmkiln.load_faq(faq, **options, device=hardware.device or "auto", threads=hardware.threads)
+
+
+@Parameter(name="*", group="The reply's format")
+@dataclass(frozen=True)
+class Format:
+    """What a reply is held to."""
+
+    schema: Path | None = None
+    "A file with a JSON schema that the reply must fit."
+    regex: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None
+    "A regular expression that the whole reply must match."
+    choice: Annotated[list[str] | None, Parameter(allow_leading_hyphen=True, json_list=False)] = None
+    "One of the texts that the reply may be. Give it for each."
+
+    def given(self) -> dict[str, Any]:
+        options: dict[str, Any] = {"regex": self.regex, "choices": self.choice}
+        if self.schema is not None:
+            from lmkiln.core.checkpoint import read_json
+
+            options["schema"] = read_json(self.schema.expanduser())
+        return {name: value for name, value in options.items() if value is not None}
 
 
 def text_or_stdin(text: str) -> str:
@@ -108,6 +131,13 @@ def report_unread(reply: "lmkiln.Generation") -> None:
     if reply.tokens_forgotten:
         forgotten = counted(reply.tokens_forgotten, "token")
         print(f"(The context filled up, so the model forgot the oldest {forgotten}.)", file=sys.stderr)
+
+
+def unfinished(reply: "lmkiln.Generation", held: bool) -> str | None:
+    """What to say of a reply that ran out of tokens while it was `held` to a format."""
+    if not held or reply.finish_reason != "length":
+        return None
+    return f"The reply ran out of tokens after {len(reply.tokens)}, so it does not fit its format. Raise --max-tokens."
 
 
 def print_json(value: Any) -> None:

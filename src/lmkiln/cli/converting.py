@@ -32,7 +32,7 @@ def import_model(file: Path, /, *, preset: str, tokenizer: Name, out: Path, mode
     print(f"Saved in {out}", file=sys.stderr)
 
 
-def export(model: ModelName, /, *, format: Literal["hf", "gguf"], out: Path, precision: str = "f32") -> None:
+def export(model: ModelName, /, *, format: Literal["hf", "gguf", "peft"], out: Path, precision: str = "f32") -> None:
     """Write a model for transformers, or for llama.cpp and Ollama.
 
     ```
@@ -42,7 +42,7 @@ def export(model: ModelName, /, *, format: Literal["hf", "gguf"], out: Path, pre
     Parameters
     ----------
     format
-        hf for a Hugging Face folder, gguf for a single file.
+        hf for a Hugging Face folder, gguf for a single file, peft for only the adapters that --lora trained.
     out
         A new folder or file.
     precision

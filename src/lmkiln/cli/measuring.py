@@ -2,16 +2,15 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from cyclopts import Parameter
 
 import lmkiln
-from lmkiln.cli.common import Data, Json, Loading, Matching, ModelName, Name, Reading, print_json, printable
+from lmkiln.cli.common import Data, Format, Json, Loading, Matching, ModelName, Name, Reading, print_json
 from lmkiln.readers.options import ReadOptions
 
-_MODEL_FILES = ("lmkiln.json", "config.json")
-_SHOWN = 60  # characters of a text in a table
+_MODEL_FILES = ("lmkiln.json", "config.json", "adapter_config.json")
 
 
 def evaluate(
@@ -26,7 +25,8 @@ def evaluate(
     """Measure a model on your files, or a sheet on your questions.
 
     Text gives bits per byte: lower is better, and any two models can be compared. Scored pairs give a correlation, and
-    labels a classifier's accuracy. A model runs in f32 unless --precision says otherwise.
+    labels a classifier's accuracy. Answers of one right form give exact match, and JSON a figure for each field.
+    A model runs in f32 unless --precision says otherwise.
 
     With --faq, the data holds questions with their right answers, and a blank one should not be answered. With no data,
     the sheet's wordings are tested against each other.
@@ -43,7 +43,7 @@ def evaluate(
     faq
         A sheet, or documents, to answer from.
     out
-        With --faq or a classifier: a new file for every row and its result.
+        A new file for every row and its result.
     """
     model, data = (names[0], names[1:]) if names and (faq is None or _is_model(names[0])) else (None, names)
     if faq is not None:
@@ -62,7 +62,9 @@ def evaluate(
     if as_json:
         print_json(scores)
     else:
-        print(printable("\n".join(_lines(scores))))
+        from lmkiln.evaluation.summary import score_lines
+
+        print("\n".join(score_lines(scores)))
 
 
 def _is_model(name: Name) -> bool:
@@ -77,36 +79,27 @@ def _is_model(name: Name) -> bool:
     return path.suffix == ".gguf" or not path.exists()
 
 
-def _lines(scores: dict[str, Any]) -> list[str]:
-    lines = [
-        f"{name.replace('_', ' '):20}{_cell(value)}" for name, value in scores.items() if not isinstance(value, list)
-    ]
-    if rows := scores.get("thresholds"):
-        lines += ["", "".join(f"{name:12}" for name in rows[0]).rstrip()]
-        lines += ["".join(f"{_cell(value, 2):12}" for value in row.values()).rstrip() for row in rows]
-    if rows := scores.get("confusions"):
-        lines += ["", "Most confused:"]
-        for row in rows:
-            lines.append(f"{row['count']:4}  {_cell(row['expected'] or '(no answer)')}  ->  {_cell(row['got'])}")
-            taken = f", taken for: {_cell(row['matched_question'])}" if "matched_question" in row else ""
-            lines.append(f"      as in: {_cell(row['example'])}{taken}")
-    return lines
-
-
-def _cell(value: Any, decimals: int = 4) -> str:
-    if isinstance(value, str):
-        text = " ".join(value.split())
-        return f"{text[: _SHOWN - 3]}..." if len(text) > _SHOWN else text
-    return "-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.{decimals}f}"
-
-
 def predict(
-    model: ModelName, /, *data: Data, out: Path, reading: Reading = ReadOptions(), loading: Loading = Loading()
+    model: ModelName,
+    /,
+    *data: Data,
+    out: Path,
+    system: str | None = None,
+    format: Format = Format(),
+    max_tokens: int | None = None,
+    temperature: float | None = None,
+    seed: int | None = None,
+    resume: bool = False,
+    reading: Reading = ReadOptions(),
+    loading: Loading = Loading(),
 ) -> None:
-    """Write every row of a file with a classifier's label beside it.
+    """Write every row of a file with the model's label, fields or answer beside it.
+
+    After an interruption, the same command goes on where it was.
 
     ```
     lmkiln predict my-router tickets.csv --out routed.csv
+    lmkiln predict my-model mail.csv --system "Is this urgent?" --choice yes --choice no --out labelled.csv
     ```
 
     Parameters
@@ -115,6 +108,20 @@ def predict(
         A table, or a file with a text on each line.
     out
         A new .csv, .tsv or .jsonl file.
+    system
+        A system prompt, which says what to do with each row.
+    max_tokens
+        The most tokens in a reply. 1,024 by default.
+    temperature
+        0 by default, which always takes the likeliest token.
+    seed
+        Makes sampled replies repeatable.
+    resume
+        Do nothing if --out is there already, in place of refusing.
     """
-    count = loading.load(model).predict(data, out, **reading.given())
+    if resume and out.expanduser().exists():
+        print(f"{out} is already finished.", file=sys.stderr)
+        return
+    options = format.given() | reading.given() | {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+    count = loading.load(model).predict(data, out, system=system, **options)
     print(f"Saved {count:,} rows in {out}", file=sys.stderr)

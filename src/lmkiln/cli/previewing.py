@@ -1,5 +1,6 @@
 """The command that shows how files are read."""
 
+import json
 from typing import Annotated, Any
 
 from cyclopts import Parameter
@@ -10,6 +11,8 @@ from lmkiln.readers.options import ReadOptions
 
 _LONGEST_SHOWN = 400  # characters of one text
 _TASKS = {
+    "extract": "Texts with fields, which `train` makes an extractor of",
+    "preference": "Chosen and rejected replies, which `train` refines a chat model with",
     "text": "Text, which `train` learns to continue",
     "chat": "Conversations, whose replies `train` learns to write",
     "classify": "Texts with labels, which `train` makes a classifier of",
@@ -51,6 +54,8 @@ def data(
     lines = [f"{_TASKS.get(found['task'], found['task'])} ({counts}).", *found["layout"], *found["notes"]]
     if found["task"] == "chat" and found["records"]:
         lines.append("\nAs the model sees them. It learns what is between ⟦ and ⟧.")
+    if "schema" in found:
+        lines.append(f"\nThe answers' schema: {_cut(json.dumps(found['schema'], ensure_ascii=False))}")
     for number, record in enumerate(found["records"], 1):
         lines += [f"\n--- {number}", _shown(record)]
     print(printable("\n".join(lines)))

@@ -5,7 +5,9 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+import lmkiln
 from lmkiln.cli.common import (
+    Format,
     Json,
     Loading,
     ModelName,
@@ -15,6 +17,7 @@ from lmkiln.cli.common import (
     printable,
     report_unread,
     text_or_stdin,
+    unfinished,
 )
 
 
@@ -36,6 +39,7 @@ def generate(
     seed: int | None = None,
     ignore_eos: bool = False,
     markers: bool = False,
+    format: Format = Format(),
     loading: Loading = Loading(),
     as_json: Json = False,
 ) -> None:
@@ -80,6 +84,7 @@ def generate(
     """
     prompt = text_or_stdin(prompt)
     biases = json_object(logit_bias, "--logit-bias")
+    held = format.given()
     stream = loading.load(model).stream(
         prompt,
         max_tokens=max_tokens,
@@ -95,10 +100,11 @@ def generate(
         seed=seed,
         ignore_eos=ignore_eos,
         markers=markers,
+        **held,
     )
     if as_json:
         result = stream.result()
-        fields = ("text", "tokens", "finish_reason", "prompt_tokens", "prompt_tokens_cut", "tokens_forgotten")
+        fields = ("text", "tokens", "finish_reason", "prompt_tokens", "prompt_tokens_cut", "tokens_forgotten", "parsed")
         print_json({name: getattr(result, name) for name in fields})
         return
     if sys.stdout.isatty():
@@ -107,3 +113,5 @@ def generate(
         print(printable(piece), end="", flush=True)
     print(flush=True)
     report_unread(stream.result())
+    if problem := unfinished(stream.result(), bool(held)):
+        raise lmkiln.UserError(problem)

@@ -61,7 +61,7 @@ def serve(
         encoder = Loading(loading.device, loading.threads).load(embedder) if embedder else None
         sheet = matching.load(faq, reading, loading, encoder) if faq else None
         if served and invent:
-            served.chat_format  # noqa: B018  # refuses a model that cannot chat, before the first question
+            served.check_chats()  # before the first question
         if sheet is not None:
             sheet.prepare_other_languages()
         return Service(served, sheet, encoder, invent)

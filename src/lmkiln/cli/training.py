@@ -86,7 +86,8 @@ def train(
     lora
         With --from: train adapters of this rank, which are merged in on saving.
     task
-        lm to write text or answers, classify to label texts, or embed to give them vectors. The data decides.
+        lm to write text or answers, extract to fill in fields, classify to label texts, embed to give them vectors, or
+        preference to learn from chosen and rejected replies. The data decides.
     tokenizer
         A tokenizer.json file or a model whose tokenizer to reuse.
     """

@@ -12,6 +12,7 @@ import tokenizers
 from lmkiln.core.chat_preambles import SYSTEM_AND_LAST_QUESTION, split_preamble
 from lmkiln.core.chat_template import ChatTemplate
 from lmkiln.core.tokenizer import CHARACTERS_PER_TOKEN, LONGEST_PROMPT, Tokenizer
+from lmkiln.core.tools import Tools, checked_calls
 from lmkiln.errors import UserError, unknown
 
 ROLES = ("system", "user", "assistant", "tool")
@@ -23,6 +24,10 @@ _OPEN_END = "\U0010fffc "  # stands where a message is to be continued; its spac
 _RESERVED_VARIABLES = ("messages", "add_generation_prompt")
 
 Variables = Mapping[str, Any]  # more for the template, such as enable_thinking
+
+
+class Escaped(str):
+    """Text that has been through `ChatFormat.escaped`. A special token that it still spells is meant as one."""
 
 
 class Message(TypedDict):
@@ -43,6 +48,9 @@ class Conversation(NamedTuple):
 class ChatPrompt(NamedTuple):
     tokens: list[int]
     messages_dropped: int
+    question: str = ""  # what the reply's spans are taken from
+    tools: Tools | None = None  # that the reply may call
+    notes: tuple[str, ...] = ()  # on tools that it may not
 
 
 class ChatExample(NamedTuple):
@@ -62,12 +70,23 @@ def checked_messages(messages: str | Iterable[Mapping[str, Any]]) -> list[Messag
     given = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
     if not isinstance(given, list | tuple) or not 0 < len(given) <= MOST_MESSAGES:
         raise UserError(f"Give a string, or a list of 1 to {MOST_MESSAGES:,} messages.")
-    for message in given:
-        if not isinstance(message, Mapping) or not isinstance(message.get("content"), str):
-            raise UserError('Each message needs a role and text, as in {"role": "user", "content": "Hello"}.')
-        if message.get("role") not in ROLES:
-            raise unknown("role", message.get("role"), ROLES)
-    return [cast(Message, dict(message)) for message in given]
+    return list(map(_checked_message, given))
+
+
+def _checked_message(given: object) -> Message:
+    message = dict(given) if isinstance(given, Mapping) else {}
+    if calls := message.pop("tool_calls", None):
+        message |= {"content": message.get("content") or "", "tool_calls": checked_calls(calls)}
+    if not isinstance(message.get("content"), str):
+        raise UserError('Each message needs a role and text, as in {"role": "user", "content": "Hello"}.')
+    if message.get("role") not in ROLES:
+        raise unknown("role", message.get("role"), ROLES)
+    return cast(Message, message)
+
+
+def question_of(history: Sequence[Message]) -> str:
+    """What the user has said, and tools have given."""
+    return "\n".join([message["content"] for message in history if message["role"] in ("user", "tool")])
 
 
 def unescaped(rendered: str) -> str:
@@ -86,27 +105,30 @@ def checked_variables(variables: object) -> Variables:
 class ChatFormat:
     """A special token's spelling inside a message stays text."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, template: str | None = None) -> None:
+        """`template` takes the place of the tokenizer's own."""
         self.tokenizer = tokenizer
         spellings = sorted(tokenizer.special_ids, key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
         self._names = tokenizer.named_tokens()
-        self._template = ChatTemplate(source := tokenizer.special_tokens.chat_template or "")
-        self._single_question = split_preamble(source)[0]["single"]
+        self._template = ChatTemplate(source := template or tokenizer.special_tokens.chat_template or "")
+        self.single_question = split_preamble(source)[0]["single"]
 
-    def _escaped(self, value: Any) -> Any:
+    def escaped(self, value: Any) -> Any:
+        if isinstance(value, Escaped):
+            return value
         if isinstance(value, str):
             return self._special.sub(lambda found: found[0][0] + _BREAK + found[0][1:], value)
         if isinstance(value, Mapping):
-            return {self._escaped(key): self._escaped(each) for key, each in value.items()}
-        return list(map(self._escaped, value)) if isinstance(value, list | tuple) else value
+            return {self.escaped(key): self.escaped(each) for key, each in value.items()}
+        return list(map(self.escaped, value)) if isinstance(value, list | tuple) else value
 
     def render(self, messages: Sequence[Message], for_reply: bool, variables: Variables | None = None) -> str:
         """Text for `encode`."""
         # A variable such as bos_token is there to spell a special token.
-        given = {name: each if name in self._names else self._escaped(each) for name, each in (variables or {}).items()}
+        given = {name: each if name in self._names else self.escaped(each) for name, each in (variables or {}).items()}
         return self._template.render(
-            self._names | given | {"messages": self._escaped(messages), "add_generation_prompt": for_reply}
+            self._names | given | {"messages": self.escaped(messages), "add_generation_prompt": for_reply}
         )
 
     def render_open(self, messages: Sequence[Message], variables: Variables | None = None) -> str:
@@ -145,8 +167,8 @@ class ChatFormat:
     def prompt(self, messages: Sequence[Message], room: int, variables: Variables | None = None) -> ChatPrompt:
         """The ids that ask for a reply, without as many of the oldest turns as it takes to fit `room`."""
         count = len(messages)
-        if self._single_question and count > 1:
-            with_system = self._single_question == SYSTEM_AND_LAST_QUESTION and messages[0]["role"] == "system"
+        if self.single_question and count > 1:
+            with_system = self.single_question == SYSTEM_AND_LAST_QUESTION and messages[0]["role"] == "system"
             messages = [messages[0], messages[-1]] if with_system else messages[-1:]
         system = list(messages[: messages[0]["role"] == "system"])
         offsets = [0, *accumulate(len(message["content"]) for message in messages)]
@@ -213,7 +235,7 @@ class ChatFormat:
                     one for one, _ in takewhile(lambda pair: pair[0] == pair[1], zip(asking, answered, strict=False))
                 )
             elif not answered.startswith(asking):
-                answered = asking + self._escaped(message["content"])
+                answered = asking + self.escaped(message["content"])
             answer = answered[len(asking) :]
             end = next(
                 (found for found in self._special.finditer(answer) if self.tokenizer.special_ids[found[0]] in ends),

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from lmkiln.core.chat import Conversation
-from lmkiln.core.chat_preambles import shows, with_chat_template
+from lmkiln.core.chat_preambles import REASONING_NAMES, shows, with_chat_template
 from lmkiln.core.tokenizer import Tokenizer
 from lmkiln.system.progress import counted, remark
 
 _REASONING = "reasoning_content"
-_REASONING_NAMES = (_REASONING, "thinking", "reasoning")  # templates differ in which they read
 _PLUMBING = {"role", "content", "weight", "tool_calls", "tool_call_id"}
 
 
@@ -30,7 +29,7 @@ def fit_fields(tokenizer: Tokenizer, conversations: Sequence[Conversation]) -> N
     ]
     fields = Counter(key for message in messages for key in message if key not in _PLUMBING)
     for field, count in fields.items():
-        names = _REASONING_NAMES if field == _REASONING else (field,)
+        names = REASONING_NAMES if field == _REASONING else (field,)
         name = next((name for name in names if shows(template, tokenizer, {name: None})), None)
         if name is None:
             remark(f"Not read: {field!r} ({counted(count, 'message')}), which the chat template has no place for.")

@@ -63,7 +63,15 @@ _TOOL_CALLS = (
     "{% else %}{% set turns.all = turns.all + [message] %}{% endif %}"
     "{% set turns.after_tool = message['role'] == 'tool' %}{% endfor %}{% set messages = turns.all %}"
 )
+REASONING_NAMES = ("reasoning_content", "thinking", "reasoning")  # templates differ in which they read
 _PROBE = "probe7351"  # a value that shows in the text if the template has a place for its field
+_PROBE_FUNCTION = {
+    "name": _PROBE,
+    "description": "",
+    "arguments": {},
+    "parameters": {"type": "object", "properties": {}},
+}
+_PROBE_TOOLS = [{"id": "call12345", "type": "function", "function": _PROBE_FUNCTION}]  # also serves as a call
 _QUESTION = {"role": "user", "content": "Why?"}
 
 
@@ -76,6 +84,30 @@ def shows(template: str, tokenizer: Tokenizer, reply: Mapping[str, Any], **varia
         )
         return _PROBE in ChatTemplate(template).render(given)
     return False
+
+
+def lists_tools(template: str, tokenizer: Tokenizer) -> bool:
+    return shows(template, tokenizer, {}, tools=_PROBE_TOOLS)
+
+
+def with_tools(template: str) -> str:
+    return _TOOL_LIST + _TOOL_CALLS + split_preamble(template)[1]
+
+
+def _taught_responses(template: str, tokenizer: Tokenizer) -> dict[str, Any]:
+    """The `response_template` by which transformers reads the calls that `_TOOL_CALLS` writes."""
+    given = tokenizer.named_tokens() | {"messages": [_QUESTION]}
+    asked, asking = (ChatTemplate(template).render(given | {"add_generation_prompt": on}) for on in (False, True))
+    calls = {"open_pattern": r"\s*<tool_call>", "close": "</tool_call>", "repeats": True, "content": "json"}
+    ends = [tokenizer.backend.id_to_token(token) for token in tokenizer.special_tokens.ends]
+    return {
+        "defaults": {"role": "assistant"},
+        "start_anchor": asking.removeprefix(asked) or "\n",
+        "fields": {
+            "tool_calls": calls | {"transform": {"type": "function", "function": "{content}"}},
+            "content": {"close": list(dict.fromkeys([*ends, TURN_END])), "content": "text"},
+        },
+    }
 
 
 def with_chat_template(
@@ -98,12 +130,11 @@ def with_chat_template(
             raise UserError("This tokenizer has no end token, so a model could not learn where an answer stops.")
         named = special_tokens.named and special_tokens.named | {"eos_token": tokenizer.backend.id_to_token(ends[0])}
         special_tokens = SpecialTokens(start=special_tokens.start, ends=ends, named=named)
-    function = {"name": _PROBE, "description": "", "arguments": {}, "parameters": {"type": "object", "properties": {}}}
-    probes = [{"id": "call12345", "type": "function", "function": function}]
     calls = any("tool_calls" in message or message["role"] == "tool" for each in conversations for message in each)
-    if calls and not shows(template, tokenizer, {"tool_calls": probes}):
+    if calls and not shows(template, tokenizer, {"tool_calls": _PROBE_TOOLS}):
         template = _TOOL_CALLS + template
-    if has_tools and not shows(template, tokenizer, {}, tools=probes):
+        special_tokens = special_tokens.model_copy(update={"response_template": _taught_responses(template, tokenizer)})
+    if has_tools and not lists_tools(template, tokenizer):
         template = _TOOL_LIST + template
     knows_history |= calls  # a tool's result comes after the question
     systems = {each[0]["content"] if each[0]["role"] == "system" else None for each in conversations}

@@ -13,10 +13,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
+from lmkiln.core.answers import Answers
 from lmkiln.core.sampling import Sampling, Stopping
 from lmkiln.core.spec import Spec
 from lmkiln.core.tokenizer import SpecialTokens, Tokenizer
-from lmkiln.core.weights import Weights, open_safetensors
+from lmkiln.core.weights import Weights, open_safetensors, stream_safetensors
 from lmkiln.errors import UserError, reading, unknown, validated
 from lmkiln.system import storage
 
@@ -126,6 +127,7 @@ class Manifest(BaseModel):
     stopping: Stopping = Stopping()
     pooling: Pooling = Pooling()
     labels: Labels = Labels()
+    answers: Answers | None = None
     encoder_logits: bool = False  # whether a model that is not causal has a trained head
     provenance: Provenance = Provenance()
     training: dict[str, Any] | None = None  # the resolved settings of the run that made it
@@ -134,9 +136,14 @@ class Manifest(BaseModel):
     def _consistent(self) -> Self:
         if max(self.special_tokens.start or 0, *self.special_tokens.ends, 0) >= self.model.vocab_size:
             raise ValueError("a special token is outside the vocabulary")
-        if len(self.labels.names) != self.model.classes:
+        tagged = self.answers.fields.size if self.answers and self.answers.tagged else 0
+        if len(self.labels.names) + tagged != self.model.classes:
             raise ValueError("there must be a label for each class")
         return self
+
+    @property
+    def extracts(self) -> bool:
+        return self.answers is not None and self.answers.tagged
 
     @property
     def result(self) -> Result | None:
@@ -235,6 +242,10 @@ def write_description(folder: Path, manifest: Manifest, tokenizer: Tokenizer) ->
 
 
 def write_tensors(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str] | None = None) -> None:
+    if isinstance(tensors, Weights):
+        with storage.replacing(path) as partial, partial.open("wb") as file:
+            stream_safetensors(file, tensors)
+        return
     with storage.replacing(path) as partial:
         try:
             save_file({name: np.ascontiguousarray(tensors[name]) for name in tensors}, partial, metadata)

@@ -43,6 +43,7 @@ class SpecialTokens(BaseModel):
     start: NonNegativeInt | None = None  # stands before a text, where a first token is needed
     ends: tuple[NonNegativeInt, ...] = ()  # any of them ends a reply; the first one ends a document
     chat_template: str | None = None
+    response_template: dict[str, Any] | None = None  # transformers' description of a reply's parts
     # Spellings by transformers' names for them, such as eos_token. If None, those of `start` and the first end.
     named: dict[str, str] | None = None
 
@@ -166,6 +167,13 @@ class Tokenizer:
         return {token.content: number for number, token in added.items() if token.special}
 
     @cached_property
+    def control_ids(self) -> dict[str, int]:
+        """The special tokens, and added ones that look like tags, as Qwen's <think> and <tool_call> do."""
+        added = self.backend.get_added_tokens_decoder().items()
+        tags = {token.content: number for number, token in added if re.fullmatch(r"<.+>|\[.+]", token.content)}
+        return tags | self.special_ids
+
+    @cached_property
     def byte_level(self) -> bool:
         return isinstance(self.backend.decoder, decoders.ByteLevel)
 
@@ -210,10 +218,16 @@ class Tokenizer:
     def token_bytes(self, token: int) -> bytes:
         """What one token stands for, which may be only part of a character."""
         spelling = self.backend.id_to_token(token) or ""
-        if self.byte_level and spelling not in self.special_ids and all(letter in _BYTE_OF for letter in spelling):
-            return bytes(map(_BYTE_OF.__getitem__, spelling))
+        if self.byte_level and spelling not in self.special_ids:
+            try:
+                return bytes(map(_BYTE_OF.__getitem__, spelling))
+            except KeyError:  # an added token, which is spelt as plain text
+                pass
         byte = re.fullmatch(r"<0x([0-9A-F]{2})>", spelling)
         return bytes.fromhex(byte[1]) if byte else spelling.replace("▁", " ").encode()
+
+    def all_token_bytes(self) -> list[bytes]:
+        return list(map(self.token_bytes, range(self.size)))
 
     def readable(self, tokens: Sequence[int]) -> list[str]:
         """A piece of text for each token of a sequence. A character goes with the token that completes it."""

@@ -1,9 +1,11 @@
 """Named tensors that are read only when asked for."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
+from math import prod
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from safetensors import safe_open
@@ -97,6 +99,18 @@ def open_safetensors(paths: Sequence[Path]) -> Weights:
             shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in names}
         readers |= {name: partial(read, name) for read in [_reader(path, identity, names)] for name in names}
     return Weights(shapes, lambda name: readers[name](), "\n".join(identities))
+
+
+def stream_safetensors(file: IO[bytes], weights: Weights) -> None:
+    """As float32, a tensor at a time. The library's own writer needs them all in memory."""
+    header, offset = {}, 0
+    for name, shape in weights.shapes.items():
+        header[name] = {"dtype": "F32", "shape": shape, "data_offsets": (offset, offset := offset + 4 * prod(shape))}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    file.write(len(text).to_bytes(8, "little") + text)
+    for name in weights:
+        file.write(np.ascontiguousarray(weights[name], "<f4").data)
 
 
 def _reader(path: Path, identity: str, names: Sequence[str]) -> Callable[[str], np.ndarray]:

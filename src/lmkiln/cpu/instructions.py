@@ -157,3 +157,20 @@ class Mix(NamedTuple):
 
 
 KINDS = (Embed, Norm, Linear, Attention)
+
+
+class Frozen(NamedTuple):
+    """No instruction, but the kernel that trains adapters: out = x @ int8 weights + bias + low @ up."""
+
+    rows: int
+    x: Real
+    inputs: int  # a multiple of GROUP
+    weights: Bytes
+    outputs: int  # a multiple of PANEL
+    bias: F32
+    low: F32  # (rows, rank)
+    up: F32  # (rank, outputs)
+    rank: int
+    out: Real
+    scratch: F32  # for each thread: a row, a tile of results, then the quantised inputs
+    scratch_stride: int

@@ -48,7 +48,7 @@ def _hadamard(vector: Vector) -> Vector:
 
 
 @kernel
-def _quantise(target: Bytes, row: F32, groups: int, rotated: F32) -> None:
+def quantise_row(target: Bytes, row: Real, groups: int, rotated: F32) -> None:
     """Each group goes through a Hadamard transform first, which packing undid in the weights.
 
     That spreads an outlier over the group, where it would otherwise take up the whole range of int8.
@@ -132,7 +132,7 @@ def linear(op: Linear, part: int, parts: int, thread: int, real: Real) -> None:
         if op.bits == FLOAT_BITS:
             copy(inputs + row * (op.stride + LANES), source, op.stride)
         else:
-            _quantise(view(inputs, "i8") + row * input_bytes, source, groups, normed)
+            quantise_row(view(inputs, "i8") + row * input_bytes, source, groups, normed)
 
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
     short, taller = divmod(rows, tiles)

@@ -75,7 +75,7 @@ class Batch:
         return bool(self.prefixes.token_limit) and any(
             shared_length(other.window, request.window) - other.cache.length > 4 * SHORTEST_PREFIX
             for other in self.running
-            if other.cache and not other.tokens
+            if other.cache and other.cache.length + 1 < len(other.window)
         )
 
     def _give_cache(self, request: Request, capacity: int, free: int) -> None:

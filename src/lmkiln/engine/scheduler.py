@@ -120,6 +120,8 @@ class Scheduler:
         decoding: list[Request] = []
         prefilling: list[Request] = []
         for request in list(self.batch.running):
+            if request.constraint is not None and not request.tokens and request.cache is not None:
+                request.fast_forward()  # what a reply must start with is read with its prompt
             if request.cache is not None and not request.done:
                 if len(request.window) > self._context:
                     request.slide()
@@ -153,6 +155,8 @@ class Scheduler:
                     request.advance(logits[row + place, : self.choices])
                     if request.done or place == len(guesses) or request.tokens[-1] != guesses[place]:
                         break
+                if request.constraint is not None and chunk.outputs:
+                    request.fast_forward()
             except Exception as error:
                 if raising:
                     raise

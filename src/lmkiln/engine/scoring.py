@@ -2,12 +2,13 @@
 
 import operator
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from lmkiln.core.executor import MAX_LOGIT_ROWS, Chunk
+from lmkiln.engine.prefix_cache import shared_length
 from lmkiln.engine.sampler import log_normalisers
 from lmkiln.engine.scheduler import Scheduler
 
@@ -31,6 +32,18 @@ def prefill(scheduler: Scheduler, tokens: Sequence[int], first: int = 0, hidden:
             outputs = executor.run([chunk], hidden).copy()
         yield outputs
         start = end
+
+
+def next_logits(scheduler: Scheduler, prompts: Sequence[list[int]]) -> Iterator[np.ndarray]:
+    """The logits after each prompt. What one shares with the one before is not read again."""
+    with scheduler.exclusive() as executor:
+        cache = executor.new_cache(max(map(len, prompts)))
+    for earlier, tokens in pairwise([[], *prompts]):
+        cache.trim(min(shared_length(earlier, tokens), len(tokens) - 1))
+        while (end := min(len(tokens), cache.length + executor.max_rows)) > cache.length:
+            with scheduler.exclusive():
+                logits = executor.run([Chunk(tokens[cache.length : end], cache, int(end == len(tokens)))]).copy()
+        yield logits[0]
 
 
 def score_endings(scheduler: Scheduler, texts: Sequence[tuple[list[int], int]]) -> Iterator[Scores]:

@@ -21,7 +21,7 @@ def complete(scheduler: Scheduler, requests: Sequence[Request]) -> list[Generati
 
 
 class Stream(Iterator[str]):
-    """Yields pieces of text as they are written. Closing or dropping it ends the reply."""
+    """Yields pieces of text as they are written, without reasoning or calls. Closing or dropping it ends the reply."""
 
     def __init__(self, scheduler: Scheduler, request: Request) -> None:
         self._scheduler, self._request = scheduler, request
@@ -29,10 +29,11 @@ class Stream(Iterator[str]):
 
     def __next__(self) -> str:
         request = self._request
-        while not (request.pieces or request.done):
-            self._scheduler.step(self._group)
-        if request.pieces:
-            return request.pieces.popleft()
+        while not request.done or request.pieces:
+            if not request.pieces:
+                self._scheduler.step(self._group)
+            elif isinstance(piece := request.pieces.popleft(), str):
+                return piece
         if request.error:
             raise request.error
         raise StopIteration

@@ -3,7 +3,9 @@
 from typing import TYPE_CHECKING, Any
 
 from lmkiln.errors import UserError
+from lmkiln.evaluation.answering import have_one_form, outcomes
 from lmkiln.evaluation.classification import measure
+from lmkiln.evaluation.fields import measure_answers
 from lmkiln.evaluation.likelihood import likelihood, scored_answers
 from lmkiln.evaluation.similarity import similarity
 from lmkiln.readers.layouts.answered import read_answered
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
 
 def evaluate(model: "Model", data: Paths, options: ReadOptions) -> dict[str, Any]:
     source = Source.find(data, options)
+    if model.checkpoint.manifest.extracts:
+        return measure_answers(list(outcomes(model, read_conversations(source))))
     if model.spec.classes:
         return measure(model, read_answered(source))
     kind = kind_of(source, for_encoder=not model.spec.causal)
@@ -32,4 +36,6 @@ def evaluate(model: "Model", data: Paths, options: ReadOptions) -> dict[str, Any
         return likelihood(model, [ScoredText.of(model.tokenizer, stream_documents(source))])
     if not model.tokenizer.special_tokens.chat_template:
         raise UserError(f"{model.name} has no chat template to answer with. Name a --column to score as text.")
-    return likelihood(model, scored_answers(model, read_conversations(source)))
+    rows = read_conversations(source)
+    scores = likelihood(model, scored_answers(model, rows))
+    return measure_answers(list(outcomes(model, rows))) | scores if model.schema or have_one_form(rows) else scores

@@ -51,7 +51,7 @@ def calibration_error(chances: np.ndarray, truths: np.ndarray) -> float:
 
 def class_probabilities(model: "Model", texts: Sequence[str]) -> np.ndarray:
     """(texts, classes)"""
-    if not model.spec.classes:
+    if not model.checkpoint.manifest.labels.names:
         raise UserError(f"{model.short_name} is not a classifier. `lmkiln train` makes one of texts with labels.")
     if not all(isinstance(text, str) for text in texts):
         raise UserError("Give a text, or a list of texts.")

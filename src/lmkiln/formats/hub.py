@@ -41,8 +41,8 @@ def fetch(model_id: str) -> Path:
         if all(file.exists() for file in files):
             return folder
     log.info(f"Fetching {model_id} from the Hugging Face hub.")
-    folder = _download(model_id, [*_SETTINGS, "model*.safetensors"])
-    if not any(folder.glob("model*.safetensors")):
+    folder = _download(model_id, [*_SETTINGS, "model*.safetensors", "adapter_model.*"])
+    if not any(folder.glob("*model*.safetensors")):
         folder = _download(model_id, [*_SETTINGS, "pytorch_model*.bin"])
     if any(folder.glob("*model*.safetensors")) or any(folder.glob("*.bin")):
         with suppress(storage.WriteFailed):  # a stale record in a read-only cache

@@ -2,15 +2,18 @@
 
 from pathlib import Path
 
+from lmkiln.core.answers import Answers
 from lmkiln.core.checkpoint import Checkpoint, Manifest, optional_json, read_json
 from lmkiln.core.weights import Weights, open_safetensors
-from lmkiln.errors import UserError, reading
+from lmkiln.errors import UserError, reading, validated
 from lmkiln.formats import model_card
 from lmkiln.formats.families import read_config
 from lmkiln.formats.generation_config import pass_over_generation, read_generation
 from lmkiln.formats.huggingface_tokenizer import read_tokenizer
 from lmkiln.formats.sentence_transformers import read_pooling
 from lmkiln.formats.settings import Settings
+
+ANSWERS = "lmkiln_answers.json"  # the schema that a model of ours has learnt, which other runtimes pass over
 
 
 def read_folder(folder: Path, name: str) -> Checkpoint:
@@ -33,10 +36,15 @@ def read_folder(folder: Path, name: str) -> Checkpoint:
             sampling=sampling,
             stopping=stopping,
             pooling=pooling,
+            answers=read_answers(folder),
             encoder_logits=family.has_head and not spec.causal,
             provenance=model_card.read_provenance(folder),
         )
         return Checkpoint(name, manifest, tokenizer, weights)
+
+
+def read_answers(folder: Path) -> Answers | None:
+    return validated(Answers, read_json(folder / ANSWERS), ANSWERS) if (folder / ANSWERS).exists() else None
 
 
 def read_weights(folder: Path) -> Weights:

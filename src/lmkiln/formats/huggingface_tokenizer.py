@@ -27,11 +27,11 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "auto_map": (),
     "init_inputs": ([],),
 }
-# Padding, cutting and the parsing of replies are the caller's; the rest is for tokenizers that are not fast ones.
+# Padding and cutting are the caller's; the rest is for tokenizers that are not fast ones.
 _HARMLESS = r"""
     model_max_length max_len(gth)? model_input_names (padding|truncation)(_side|_strategy)? stride pad_to_multiple_of
     pad_token_type_id return_token_type_ids clean_up_tokenization_spaces spaces_between_special_tokens errors
-    response_(template|schema) chat_control_tokens use_default_system_prompt processor_class vocab_size backend
+    response_schema chat_control_tokens use_default_system_prompt processor_class vocab_size backend
     is_local local_files_only from_slow use_fast trust_remote_code verbose sp_model_kwargs do_basic_tokenize
     never_split trim_offsets keep_accents full_tokenizer_file
 """
@@ -69,9 +69,13 @@ def read_tokenizer(folder: Path, configs: Sequence[Settings], usual_class: str) 
         return [token for token in dict.fromkeys(found) if 0 <= token < model.get("vocab_size", LARGEST_VOCABULARY)]
 
     ends, template = token_ids("eos"), _chat_template(folder, settings)
+    response = settings.get("response_template")
     settings.finish(_HARMLESS)
     start = next(iter(token_ids("bos") + ends), None)
-    return Tokenizer(backend, SpecialTokens(start=start, ends=tuple(ends), chat_template=template, named=named or None))
+    special_tokens = SpecialTokens(
+        start=start, ends=tuple(ends), chat_template=template, response_template=response, named=named or None
+    )
+    return Tokenizer(backend, special_tokens)
 
 
 def set_frame(backend: Any, opening: Sequence[str], closing: Sequence[str]) -> None:

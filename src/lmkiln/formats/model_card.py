@@ -8,7 +8,14 @@ from typing import Any
 from lmkiln.core.checkpoint import Checkpoint, Pooling, Provenance, Stage
 from lmkiln.errors import validated
 
-_TASKS = {"text": "plain text", "chat": "questions and answers", "embed": "embedding", "classify": "labelled texts"}
+_TASKS = {
+    "text": "plain text",
+    "chat": "questions and answers",
+    "embed": "embedding",
+    "classify": "labelled texts",
+    "extract": "texts with fields",
+    "preference": "chosen and rejected replies",
+}
 
 
 def _top_level(front_matter: str, key: str) -> str:
@@ -44,8 +51,10 @@ def facts(checkpoint: Checkpoint) -> dict[str, str]:
         "Vocabulary": f"{spec.vocab_size:,} tokens",
         "Chat template": "yes" if checkpoint.tokenizer.special_tokens.chat_template else "no",
     }
-    if spec.classes:
+    if checkpoint.manifest.labels.names:
         found["Labels"] = f"{spec.classes:,}"
+    if checkpoint.manifest.answers:
+        found["Answers"] = "JSON, by tagging its input" if checkpoint.manifest.extracts else "JSON"
     history = checkpoint.manifest.history
     if history.base and history.stages:
         found["Base model"] = history.base
@@ -61,11 +70,11 @@ def facts(checkpoint: Checkpoint) -> dict[str, str]:
     return found
 
 
-def markdown(checkpoint: Checkpoint) -> str:
+def markdown(checkpoint: Checkpoint, library: str | None = None) -> str:
     """It names no file or path of the user's, since a card is made to be published."""
     history, embeds = checkpoint.manifest.history, checkpoint.manifest.pooling != Pooling()
     metadata: dict[str, Any] = {
-        "library_name": "sentence-transformers" if embeds else "transformers",
+        "library_name": library or ("sentence-transformers" if embeds else "transformers"),
         "pipeline_tag": "sentence-similarity" if embeds else "text-generation",
         "tags": ["lmkiln"],
         "base_model": history.base if "/" in (history.base or "") else None,  # the hub takes only its own ids

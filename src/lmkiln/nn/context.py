@@ -37,6 +37,7 @@ class Context:
     cache: KeyValueStore | None
     trace: Trace | None
     distances: Tensor | None = None  # (heads, 2 * context + 1): added to a score, by its key's slot less its query's
+    shared: int = 0  # the first tokens of each row, which every later segment also attends to
 
     def __post_init__(self) -> None:
         self.visible = self._visible()
@@ -56,7 +57,7 @@ class Context:
         """(batch or 1, 1, time, keys): which keys each token attends to."""
         first, end = self.visible[:, :, None, :, None].unbind()
         index = torch.arange(keys, device=first.device)
-        return (index >= first) & (index < end)
+        return ((index >= first) | (index < self.shared)) & (index < end)
 
     def bias(self, keys: int, dtype: torch.dtype) -> Tensor:
         """The mask as 0 and minus infinity, with any bias. The layers share it, or each would make and keep one."""

@@ -1,47 +1,90 @@
 """Low-rank adapters on the layers' matrices (Hu et al., 2021)."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
 import torch
 from torch import Tensor, nn
 
-from lmkiln.nn.transformer import Transformer
+from lmkiln.core.adapters import SCALE
 
-_SCALE = 2.0  # alpha over the rank; twice the rank is the usual alpha
+
+class FrozenMatrix(Protocol):
+    """(outputs, inputs), in whatever form multiplies fastest."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype  # of its results
+
+    def times(
+        self, x: Tensor, back: bool = False, bias: Tensor | None = None, low_rank: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        """x @ matrix.T, or going `back` x @ matrix, plus the bias and the product of `low_rank`."""
+
+
+class FloatMatrix(nn.Module):
+    weight: Tensor
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("weight", weight, persistent=False)
+        self.shape: tuple[int, ...] = tuple(weight.shape)
+        self.dtype = weight.dtype
+
+    def times(
+        self, x: Tensor, back: bool = False, bias: Tensor | None = None, low_rank: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        weight = self.weight.T if back else self.weight
+        output = nn.functional.linear(x.to(self.dtype), weight, None if bias is None else bias.to(self.dtype))
+        return output.addmm_(low_rank[0], low_rank[1].to(self.dtype)) if low_rank else output
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, matrix: FrozenMatrix, bias: Tensor | None, x: Tensor, down: Tensor | None, up: Tensor | None
+    ) -> Tensor:
+        ctx.matrix, x = matrix, x.to(matrix.dtype)
+        if down is None or up is None:
+            return matrix.times(x, False, bias)
+        low = (x @ down.to(x.dtype).T).mul_(SCALE)
+        ctx.save_for_backward(x, low, down, up)
+        return matrix.times(x, False, bias, (low, up.T))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if not (saved := ctx.saved_tensors):
+            return None, None, ctx.matrix.times(gradient, True), None, None
+        x, low, down, up = saved
+        inner = (gradient @ up.to(x.dtype)).mul_(SCALE)
+        passed = ctx.matrix.times(gradient, True, None, (inner, down)) if ctx.needs_input_grad[2] else None
+        return None, None, passed, inner.T @ x, (low.T @ gradient).T
 
 
 class Adapted(nn.Module):
-    """A frozen linear layer plus `up @ down`, which starts at zero."""
+    """A frozen linear layer plus `up @ down`, which starts at zero. With a rank of 0 it has no adapter."""
 
-    working: Tensor
-
-    def __init__(self, linear: nn.Linear, rank: int, dtype: torch.dtype, generator: torch.Generator) -> None:
+    def __init__(self, matrix: FrozenMatrix, bias: nn.Parameter | None, rank: int, generator: torch.Generator) -> None:
         super().__init__()
-        self.weight, self.bias = linear.weight, linear.bias
-        self.register_buffer("working", linear.weight.detach().to(dtype), persistent=False)  # cast once
-        self.down = nn.Parameter(torch.randn(rank, linear.in_features, generator=generator) * linear.in_features**-0.5)
-        self.up = nn.Parameter(torch.zeros(linear.out_features, rank))
+        self.matrix, self.bias, self.active = matrix, bias, rank > 0
+        outputs, inputs = matrix.shape
+        if rank:
+            self.down = nn.Parameter(torch.randn(rank, inputs, generator=generator) * inputs**-0.5)
+            self.up = nn.Parameter(torch.zeros(outputs, rank))
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = x.flatten(0, -2)
-        output = nn.functional.linear(rows, self.working, self.bias)
-        output.addmm_(rows @ self.down.T, self.up.T.to(output.dtype), alpha=_SCALE)
+        adapter = (self.down, self.up) if self.active else (None, None)
+        output: Tensor = _Product.apply(self.matrix, self.bias, x.flatten(0, -2), *adapter)  # type: ignore[no-untyped-call]
         return output.view(*x.shape[:-1], -1)
 
 
-def add_adapters(model: Transformer, rank: int, dtype: torch.dtype, seed: int) -> None:
-    """Freeze the model, and adapt every linear layer inside its layers."""
-    model.requires_grad_(False)
-    generator = torch.Generator().manual_seed(seed)
-    for name, module in list(model.layers.named_modules()):
-        if isinstance(module, nn.Linear):
-            model.layers.set_submodule(name, Adapted(module, rank, dtype, generator))
-
-
-@torch.no_grad()
-def merged_weights(model: Transformer) -> dict[str, Tensor]:
-    """The model's tensors with any adapters added in."""
-    weights = dict(model.state_dict())
-    for name, module in model.named_modules():
-        if isinstance(module, Adapted):
-            up, down = weights.pop(f"{name}.up"), weights.pop(f"{name}.down")
-            weights[f"{name}.weight"] = torch.addmm(module.weight, up, down, alpha=_SCALE)
-    return weights
+@contextmanager
+def adapters_off(model: nn.Module) -> Iterator[None]:
+    adapted = [module for module in model.modules() if isinstance(module, Adapted) and module.active]
+    for module in adapted:
+        module.active = False
+    try:
+        yield
+    finally:
+        for module in adapted:
+            module.active = True

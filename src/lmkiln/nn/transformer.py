@@ -1,7 +1,7 @@
 """The decoder that every preset runs on."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Self, cast
 
 import numpy as np
@@ -14,6 +14,7 @@ from lmkiln.errors import UserError
 from lmkiln.nn import ops
 from lmkiln.nn.context import Context, KeyValueStore, Trace
 from lmkiln.nn.layers import Layer, Norm, Parts
+from lmkiln.nn.lora import FrozenMatrix
 from lmkiln.nn.loss import head_loss
 from lmkiln.nn.residuals import RESIDUALS
 
@@ -34,6 +35,8 @@ class Transformer(nn.Module):
         plugin = plugin or {}
         self.spec = spec
         self.recompute = False  # activation checkpointing
+        self.kept_tokens: int | None = None  # past this many in a pass, only the last layers keep their activations
+        self.frozen_head: FrozenMatrix | None = None  # a faster copy for training
         self.embed = nn.Embedding.from_pretrained(torch.empty(spec.vocab_size, spec.width), freeze=False)
         if spec.positions == "learned":
             self.positions = nn.Embedding.from_pretrained(torch.empty(spec.context, spec.width), freeze=False)
@@ -55,12 +58,16 @@ class Transformer(nn.Module):
             self._initialize(int(torch.randint(1 << 31, ())) if seed is None else seed)
 
     @classmethod
-    def from_weights(cls, spec: Spec, weights: Mapping[str, np.ndarray], plugin: Parts | None = None) -> Self:
+    def from_weights(
+        cls, spec: Spec, weights: Mapping[str, np.ndarray], plugin: Parts | None = None, without: Collection[str] = ()
+    ) -> Self:
+        """The tensors that are named in `without` are not read, and the caller must replace their modules."""
         with torch.device("cpu" if plugin else "meta"):  # a plug-in may compute buffers that are not saved
             model = cls(spec, 0, plugin)
         if {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()} != spec.tensors():
             raise UserError("The plug-in's tensors are not the ones that this model was trained with.")
-        model.load_state_dict({name: torch.tensor(weights[name]) for name in spec.tensors()}, assign=not plugin)
+        tensors = {name: torch.tensor(weights[name]) for name in spec.tensors() if name not in without}
+        model.load_state_dict(tensors, strict=False, assign=not plugin)
         return model
 
     @torch.no_grad()
@@ -79,6 +86,10 @@ class Transformer(nn.Module):
     @property
     def head_weight(self) -> Tensor:
         return self.embed.weight if self.spec.tied else self.head.weight
+
+    @property
+    def working_head(self) -> Tensor | FrozenMatrix:
+        return self.frozen_head or self.head_weight
 
     def forward(
         self,
@@ -113,12 +124,14 @@ class Transformer(nn.Module):
         segments: Tensor | None = None,
         cache: KeyValueStore | None = None,
         trace: Trace | None = None,
+        shared: int = 0,
     ) -> Tensor:
         """The states (batch, time, width) after the final norm.
 
         Give `tokens` (batch, time), or their `embeddings` (batch, time, width).
         `positions` (batch or 1, time) default to counting on from the `cache`, or from each segment's start.
         `segments` (batch, time) numbers packed texts: a token attends only within its run of one number.
+        With `shared`, a row's first segment has so many tokens, and is the start of each of the others.
         """
         if (tokens is None) == (embeddings is None):
             raise UserError("Give either tokens or embeddings.")
@@ -127,9 +140,9 @@ class Transformer(nn.Module):
         x: Tensor = self.embed(tokens) if embeddings is None else embeddings
         time = x.shape[1]
         slots = torch.arange(time, device=x.device)[None] if cache is None else cache.slots(time)
-        context = Context(self.spec.causal, slots, [], segments, cache, trace)
+        context = Context(self.spec.causal, slots, [], segments, cache, trace, shared=shared)
         if positions is None:
-            positions = slots if segments is None else slots - context.visible[0]
+            positions = slots if segments is None else slots - context.visible[0] + shared * (slots >= shared)
         self._check_positions(positions)
         if self.spec.positions == "learned":
             x = x + self.positions(positions)
@@ -140,8 +153,11 @@ class Transformer(nn.Module):
         if dropout:
             x = ops.current().add(None, x, dropout)
 
-        layers, recompute = cast(list[Layer], self.layers), self.recompute and self.training
-        sublayers = [sublayer for layer in layers for sublayer in layer.sublayers(context, dropout, recompute)]
+        layers = cast(list[Layer], self.layers)
+        recomputed = self._recomputed(len(x) * time) if self.training else 0
+        sublayers = [
+            each for at, layer in enumerate(layers) for each in layer.sublayers(context, dropout, at < recomputed)
+        ]
         x = self.residual(x, sublayers, trace)
 
         if trace is not None:
@@ -150,6 +166,14 @@ class Transformer(nn.Module):
             cache.advance(time)
         normed: Tensor = self.norm(x)
         return normed
+
+    def _recomputed(self, tokens: int) -> int:
+        """How many of the first layers keep only their inputs for the backward pass."""
+        if self.recompute or self.kept_tokens is None or tokens <= self.kept_tokens:
+            return self.spec.layers * self.recompute
+        learning = sum(any(weight.requires_grad for weight in layer.parameters()) for layer in self.layers)
+        # A layer's inputs are about a quarter of what it would keep.
+        return self.spec.layers - max(0, int(learning * (4 * self.kept_tokens / tokens - 1) / 3))
 
     def _check_positions(self, positions: Tensor) -> None:
         too_many = positions.shape[-1] > self.spec.context

@@ -75,11 +75,19 @@ def make_app(service: Service) -> FastAPI:
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        return await service.write(await read_body(request, schemas.Completion))
+        return await service.complete(await read_body(request, schemas.Completion))
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return await service.chat(await read_body(request, schemas.Chat))
+        return await service.complete(await read_body(request, schemas.Chat))
+
+    @app.post("/v1/responses")
+    async def responses(request: Request) -> Response:
+        return await service.respond(await read_body(request, schemas.Responses))
+
+    @app.post("/v1/systemone")
+    async def decisions(request: Request) -> Response:
+        return await service.decide(await read_body(request, schemas.Decisions))
 
     @app.post("/v1/embeddings")
     async def embeddings(request: Request) -> Response:

@@ -22,6 +22,8 @@ class Ticket:
         self.news = asyncio.Event()
         self.loop = asyncio.get_running_loop()
         self.told = 0.0
+        if self.done:
+            self.news.set()
 
     @property
     def done(self) -> bool:

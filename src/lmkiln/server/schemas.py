@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 from starlette.requests import ClientDisconnect, Request
 
-from lmkiln.model import MOST_LOGPROBS
+from lmkiln.engine.options import MOST_LOGPROBS
 from lmkiln.server import limits
 from lmkiln.server.errors import ApiError
 
@@ -16,19 +16,22 @@ Tokens = Annotated[int, Field(ge=0, le=limits.NEW_TOKENS)] | None
 Alternatives = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)] | None
 Texts = Annotated[str | list[str] | list[int] | list[list[int]], Field(union_mode="left_to_right")]
 
+ANY_OBJECT = {"type": "object"}
+
 # These only label, route or speed up a request.
-_HARMLESS = re.compile(
-    r"user|store|metadata|service_tier|safety_identifier|prompt_cache_.*|cache_prompt|parallel_tool_calls|prediction"
-)
+_HARMLESS = re.compile(r"user|store|metadata|service_tier|safety_identifier|prompt_cache_.*|cache_prompt|prediction")
 # These are accepted at the values that ask for nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("best_of", "num_beams", "length_penalty", "typical_p"), (1,)),
-    **dict.fromkeys(("tools", "functions", "stop_token_ids", "bad_words"), ([],)),
-    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+    **dict.fromkeys(("functions", "stop_token_ids", "bad_words"), ([],)),
+    "function_call": ("none", "auto"),
     **dict.fromkeys(("min_tokens", "mirostat", "use_beam_search", "continue_final_message"), (0,)),
     **dict.fromkeys(("add_generation_prompt", "skip_special_tokens", "normalize"), (True,)),
     "suffix": ("",),
-    "response_format": ({"type": "text"},),
+    "background": (False,),
+    "truncation": ("auto", "disabled"),
+    "top_logprobs": (0,),
+    "assets": ({},),
     "modalities": (["text"],),
 }
 # What OpenAI, vLLM, llama.cpp and transformers name the things that steer a result. Clients send new fields all the
@@ -36,7 +39,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 _STEERING = re.compile(
     r"penal|sampl|temp|^(top|min|max|stop|guided|dry|xtc|num|n)_|logit|logprob|grammar|schema|regex|format|beam|mirostat"
     r"|tool|function|audio|search|lora|truncat|instruct|think|reasoning|special|allowed|dtype|include_stop"
-    r"|^(structured_outputs|documents|system|images?|options)$"
+    r"|^(documents|system|images?|options|conversation|prompt|previous_response_id)$"
 )
 
 
@@ -58,6 +61,8 @@ class Body(BaseModel):
             close = get_close_matches(name.lower(), type(self).model_fields, n=1, cutoff=0.8)
             if close or name in _NEUTRAL or _STEERING.search(name.lower()) or not self.takes_unknown:
                 hint = f" Did you mean {close[0]}?" if close else ""
+                if name in ("previous_response_id", "conversation"):
+                    hint = " This server stores nothing, so send the earlier items in input."
                 raise ApiError(400, f"The parameter {name} is not supported.{hint}", name, "unsupported_parameter")
             names.append(name)
         return names
@@ -65,6 +70,16 @@ class Body(BaseModel):
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
+
+
+class StructuredOutputs(BaseModel):
+    """As in vLLM."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    json_schema: dict[str, Any] | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: list[str] | None = None
 
 
 class Writing(Body):
@@ -88,6 +103,38 @@ class Writing(Body):
     ignore_eos: bool | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
+    response_format: dict[str, Any] | None = None
+    structured_outputs: StructuredOutputs | None = None
+    json_schema: dict[str, Any] | Literal[False] | None = Field(
+        None, validation_alias=AliasChoices("json_schema", "schema", "guided_json")
+    )
+    regex: str | None = Field(None, validation_alias=AliasChoices("regex", "guided_regex"))
+    choices: list[str] | None = Field(None, validation_alias=AliasChoices("choices", "guided_choice"))
+
+    def format(self) -> dict[str, Any]:
+        """The option for the reply's format, under whichever name it came, or nothing."""
+        structured = self.structured_outputs or StructuredOutputs.model_validate({})
+        asked = [
+            *(("schema", each) for each in (self._response_schema(), self.json_schema, structured.json_schema)),
+            *(("regex", each) for each in (self.regex, structured.regex)),
+            *(("choices", each) for each in (self.choices, structured.choice)),
+        ]
+        if len(given := [(name, value) for name, value in asked if value is not None]) > 1:
+            raise ApiError(400, "Give a reply only one format: a schema, a regex or choices.", "response_format")
+        return dict(given)
+
+    def _response_schema(self) -> Any:
+        given = self.response_format or {"type": "text"}
+        described = inner if isinstance(inner := given.get("json_schema"), dict) else given
+        if given.get("type") == "text":
+            return None
+        if given.get("type") in ("json_schema", "json_object") and described.get("schema") not in (None, False):
+            return described["schema"]
+        if given.get("type") == "json_object":
+            return ANY_OBJECT
+        raise ApiError(
+            400, "response_format must be text, json_object, or json_schema with a schema.", "response_format"
+        )
 
 
 class Completion(Writing):
@@ -98,23 +145,24 @@ class Completion(Writing):
 
 
 class Turn(BaseModel):
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[dict[str, Any]] | None = None
-    tool_calls: Annotated[list[Any], Field(max_length=0)] | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    tool_call_id: str | None = None
     name: str | None = None
-    reasoning_content: str | None = None
+    reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
 
-    def message(self) -> dict[str, str]:
+    def message(self) -> dict[str, Any]:
         parts = self.content if isinstance(self.content, list) else [{"type": "text", "text": self.content or ""}]
-        for part in parts:
-            if part.get("type") != "text" or not isinstance(part.get("text"), str):
-                raise ApiError(
-                    400, f"Only parts of text are supported, not {str(part.get('type'))[:40]!r}.", "messages"
-                )
-        return self.model_dump(include={"name", "reasoning_content"}, exclude_none=True) | {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": "".join(part["text"] for part in parts),
-        }
+        role = "system" if self.role == "developer" else self.role
+        return self.model_dump(exclude_none=True) | {"role": role, "content": joined_text(parts)}
+
+
+def joined_text(parts: list[dict[str, Any]]) -> str:
+    for part in parts:
+        if part.get("type") != "text" or not isinstance(part.get("text"), str):
+            raise ApiError(400, f"Only parts of text are supported, not {str(part.get('type'))[:40]!r}.", "messages")
+    return "".join(part["text"] for part in parts)
 
 
 class Chat(Writing):
@@ -124,6 +172,39 @@ class Chat(Writing):
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None  # one more variable for the template
     faq: bool | None = None  # false has the model answer, where there is also a sheet
+    tools: list[Any] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in (None, "auto", "none")
+
+
+class Responses(Body):
+    takes_unknown = True
+
+    input: str | list[dict[str, Any]]
+    instructions: str | None = None
+    max_output_tokens: Tokens = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    seed: int | None = None
+    stream: bool | None = None
+    text: dict[str, Any] | None = None
+    reasoning: dict[str, Any] | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    metadata: dict[str, str] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    faq: bool | None = None
+
+
+class Decisions(Body):
+    state: str | dict[str, Any] | list[Any]
+    questions: Annotated[dict[str, dict[str, Any]], Field(min_length=1, max_length=limits.SEQUENCES)]
 
 
 class Embeddings(Body):
@@ -176,11 +257,15 @@ async def read_body(request: Request, kind: type[Parsed]) -> Parsed:
     except (TimeoutError, ClientDisconnect):
         raise ApiError(408, "The request's body did not arrive.") from None
     except ValidationError as error:
-        problem = error.errors(include_input=False, include_url=False)[0]
-        param = str(problem["loc"][0]) if problem["loc"] else None
-        raise ApiError(400, f"{param or 'The body'}: {problem['msg']}.", param) from None
+        raise refusal(error) from None
     body.ignored()
     return body
+
+
+def refusal(error: ValidationError) -> ApiError:
+    problem = error.errors(include_input=False, include_url=False)[0]
+    param = str(problem["loc"][0]) if problem["loc"] else None
+    return ApiError(400, f"{param or 'The body'}: {problem['msg']}.", param)
 
 
 def as_list(texts: Any) -> list[Any]:

@@ -13,17 +13,22 @@ from starlette.responses import Response
 
 from lmkiln.core.checkpoint import curve, read_metrics
 from lmkiln.core.tokenizer import CHARACTERS_PER_TOKEN
+from lmkiln.engine.request import Answered
+from lmkiln.evaluation.decisions import decide
 from lmkiln.formats import model_card
+from lmkiln.match.conversation import answer_in_chat, reply_text
 from lmkiln.match.faq import Faq
+from lmkiln.match.results import Matches
 from lmkiln.model import Model
 from lmkiln.server import limits, schemas
-from lmkiln.server.driver import Driver
+from lmkiln.server.completions import CompletionReply
+from lmkiln.server.driver import Driver, Ticket
 from lmkiln.server.errors import ApiError, busy
 from lmkiln.server.generation import GenerationJob
 from lmkiln.server.logprobs import LogprobWriter
 from lmkiln.server.metrics import Metrics
-from lmkiln.server.replies import Reply
-from lmkiln.server.stored_replies import look_up, stored_reply
+from lmkiln.server.replies import Choice, Reply, Work
+from lmkiln.server.responses import ResponsesReply, as_chat
 
 Result = TypeVar("Result")
 
@@ -39,15 +44,18 @@ class Service:
         """With `invent`, the model writes the answers that the sheet does not have."""
         self.model, self.faq, self._invent = model, faq, invent
         self.embedder = embedder or (faq.embedder if faq is not None else None) or model
-        self.driver = Driver(model.scheduler) if model and model.spec.causal else None
+        writes = model and (model.spec.causal or model.checkpoint.manifest.extracts)
+        self.driver = Driver(model.scheduler) if model and writes else None
         self.metrics = Metrics(self.driver.scheduler if self.driver else None)
         self._models = {each.short_name: each for each in (model, self.embedder) if each}
         self._started, self._jobs, self._threads = int(time.time()), 0, CapacityLimiter(4)
         self._inspecting = CapacityLimiter(1)  # each one can take hundreds of megabytes
         self._watching, self._sheet_is_stale = CapacityLimiter(1), False
 
-    async def _compute(self, work: Callable[[], Result], threads: CapacityLimiter | None = None) -> Result:
-        if self._jobs >= limits.JOBS:
+    async def _compute(
+        self, work: Callable[[], Result], threads: CapacityLimiter | None = None, most: int | None = None
+    ) -> Result:
+        if self._jobs >= (most or limits.JOBS):
             raise busy()
         self._jobs += 1
         try:
@@ -113,7 +121,7 @@ class Service:
         return {
             "name": shown.short_name if shown else "Questions and answers",
             "writes": self.driver is not None,
-            "chats": bool(model and self.driver and model.tokenizer.special_tokens.chat_template),
+            "chats": bool(model and self.driver and (model.schema or model.tokenizer.special_tokens.chat_template)),
             "embeds": self.embedder is not None,
             "inspects": model is not None,
             "questions": None if self.faq is None else len(self.faq),
@@ -122,31 +130,56 @@ class Service:
             "curves": {key: points[:: len(points) // 500 + 1] for key, points in curves.items()},
         }
 
-    async def chat(self, body: schemas.Chat) -> Response:
-        if (faq := self.faq) is None or body.faq is False:
-            return await self.write(body)
-        found = await self._compute(lambda: look_up(faq, body))
-        if self._invent and found.outcome == "none":
-            return await self.write(body, {"match": asdict(found)})
-        return stored_reply(found, body, self.model.short_name if self.model else faq.name, _notes(body))
+    async def complete(self, body: schemas.Completion | schemas.Chat) -> Reply:
+        work, scored = await (self._chat(body) if isinstance(body, schemas.Chat) else self._write(body))
+        logprobs = LogprobWriter(self._writer().tokenizer) if scored else None
+        usage = bool(body.stream_options and body.stream_options.include_usage)
+        return CompletionReply(_noted(work, body), isinstance(body, schemas.Chat), logprobs, usage)
 
-    async def write(self, body: schemas.Completion | schemas.Chat, notes: dict[str, Any] | None = None) -> Reply:
+    async def respond(self, body: schemas.Responses) -> Reply:
+        work, _ = await self._chat(as_chat(body))
+        return ResponsesReply(_noted(work, body), body)
+
+    async def _chat(self, body: schemas.Chat) -> tuple[Work, bool]:
+        if (faq := self.faq) is None or body.faq is False:
+            return await self._write(body)
+        if body.format() or body.must_call:
+            raise ApiError(400, "A sheet's answers have no format, and call no tools. For the model, send faq: false.")
+        found = await self._compute(lambda: _look_up(faq, body))
+        if self._invent and found.outcome == "none":
+            work, scored = await self._write(body)
+            return work._replace(notes=work.notes | {"match": asdict(found)}), scored
+        # No tokens are written, so the sampling settings and the token limit do not apply.
+        requests = [Answered(reply_text(found), 0, 0) for _ in range(body.n or 1)]
+        name, ticket = self.model.short_name if self.model else faq.name, Ticket(requests, bool(body.stream))
+        return Work(ticket, list(map(Choice, requests)), name, 0, {"match": asdict(found)}, lambda *_: None), False
+
+    async def _write(self, body: schemas.Completion | schemas.Chat) -> tuple[Work, bool]:
+        """With whether the reply has log probabilities."""
         model, started = self._writer(), time.monotonic()
         job = GenerationJob(model, body)
         assert self.driver is not None
         self.driver.check_room(job.sequences)
-        choices, prompt_tokens = job.prepare() if job.quick else await self._compute(job.prepare)
-        return Reply(
-            self.driver.submit([choice.request for choice in choices], bool(body.stream)),
-            choices,
-            model=model.short_name,
-            chat=job.chat,
-            logprobs=None if job.logprobs is None else LogprobWriter(model.tokenizer),
-            prompt_tokens=prompt_tokens,
-            stream_usage=bool(body.stream_options and body.stream_options.include_usage),
-            notes=_notes(body) | (notes or {}),
-            on_end=lambda *counts: self.metrics.wrote(time.monotonic() - started, *counts),
-        )
+        choices, prompt_tokens = job.prepare() if job.quick else await self._compute(job.prepare, most=limits.QUEUE)
+        ticket = self.driver.submit([choice.request for choice in choices], bool(body.stream))
+
+        def on_end(read: int, written: int) -> None:
+            self.metrics.wrote(time.monotonic() - started, read, written)
+
+        return Work(ticket, choices, model.short_name, prompt_tokens, job.notes, on_end), job.logprobs is not None
+
+    async def decide(self, body: schemas.Decisions) -> Response:
+        model = self._writer()
+
+        def work() -> dict[str, Any]:
+            answers, tokens = decide(model, body.state, body.questions)
+            return {
+                "model": model.short_name,
+                "answers": answers,
+                "usage": {"input_tokens": tokens, "output_tokens": 0},
+            }
+
+        return await self._answer(work)
 
     async def embed(self, body: schemas.Embeddings) -> Response:
         embedder, texts = self._models.get(body.model or "", self.embedder), schemas.as_list(body.input)
@@ -204,3 +237,16 @@ class Service:
 
 def _notes(body: schemas.Body) -> dict[str, Any]:
     return {"ignored_parameters": names} if (names := body.ignored()) else {}
+
+
+def _noted(work: Work, body: schemas.Body) -> Work:
+    ignored = [*body.ignored(), *work.notes.get("ignored_parameters", ())]
+    return work._replace(notes=work.notes | {"ignored_parameters": ignored}) if ignored else work
+
+
+def _look_up(faq: Faq, body: schemas.Chat) -> Matches:
+    turns = [turn.message() for turn in body.messages[-3:]]
+    if not turns or turns[-1]["role"] != "user":
+        raise ApiError(400, "A sheet answers the last message, which must be the user's.", "messages")
+    follows = [turn["role"] for turn in turns] == ["user", "assistant", "user"]
+    return answer_in_chat(faq, turns[-1]["content"], (turns[0]["content"], turns[1]["content"]) if follows else None)

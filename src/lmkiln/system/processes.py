@@ -6,9 +6,12 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
+
+Result = TypeVar("Result")
 
 
 class ForkAware(Protocol):
@@ -68,3 +71,18 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+_stack_size_lock = ForkSafeLock()
+
+
+def on_large_stack(work: Callable[[], Result], size: int = 255 << 20) -> Result:
+    """For a library that recurses as deep as its input goes. Only the pages that it touches take memory."""
+    with ThreadPoolExecutor(1) as pool:
+        with _stack_size_lock:
+            usual = threading.stack_size(size)  # Windows takes less than 256 MiB
+            try:
+                running = pool.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return running.result()

@@ -17,7 +17,7 @@ from lmkiln.training.tasks import task_choices
 
 # These say where and how to run, not what to make, so a resumed run may change them.
 _CIRCUMSTANCES = ("data", "out", "val", "resume", "device", "threads", "reading")
-ADJUSTABLE = ("micro_batch_size", "recompute", "workers", "precision", "compile", "tensorboard")
+ADJUSTABLE = ("micro_batch_size", "recompute", "kept_tokens", "workers", "precision", "compile", "tensorboard")
 _SHORTCUTS = {"time": "seconds", "steps": "steps", "seed": "seed"}  # for training settings
 
 

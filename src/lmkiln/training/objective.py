@@ -5,7 +5,6 @@ from torch import Tensor, nn
 
 from lmkiln.core.spec import IGNORED
 from lmkiln.nn import Transformer
-from lmkiln.nn.lora import merged_weights
 from lmkiln.nn.loss import head_loss
 
 
@@ -18,10 +17,6 @@ class Objective(nn.Module):
     def __init__(self, model: Transformer) -> None:
         super().__init__()
         self.model = model
-
-    def weights(self) -> dict[str, Tensor]:
-        """The model's tensors as they are to be saved."""
-        return merged_weights(self.model)
 
 
 class JointObjective(Objective):
@@ -40,16 +35,35 @@ class JointObjective(Objective):
 class NextToken(Objective):
     """The cross-entropy of each target token."""
 
-    def __init__(self, model: Transformer, label_smoothing: float = 0.0) -> None:
+    def __init__(self, model: Transformer, label_smoothing: float = 0.0, shared: int = 0) -> None:
+        """`shared` is the length of the prefix that packed rows start with."""
         super().__init__(model)
-        self.label_smoothing = label_smoothing
+        self.label_smoothing, self.shared = label_smoothing, shared
 
     def forward(
         self, tokens: Tensor, counted: Tensor, targets: Tensor, segments: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        hidden = self.model.hidden(tokens, segments=segments)
-        if segments is not None and tokens.is_cpu:  # questions need no logits; a GPU would wait for the count
-            hidden, targets = hidden[counted], targets[counted]
+        if segments is not None and tokens.is_cpu:  # a GPU would wait for the count
+            hidden, targets = counted_states(self.model, tokens, counted, segments, self.shared), targets[counted]
         else:
+            hidden = self.model.hidden(tokens, segments=segments, shared=self.shared)
             targets = torch.where(counted, targets, IGNORED)
-        return head_loss(hidden, self.model.head_weight, targets.long(), self.label_smoothing)
+        return head_loss(hidden, self.model.working_head, targets.long(), self.label_smoothing)
+
+
+def counted_states(model: Transformer, tokens: Tensor, counted: Tensor, segments: Tensor, shared: int) -> Tensor:
+    """(counted, width). The padding after the last of them is not read."""
+    end = tokens.shape[1]
+    if not torch.compiler.is_compiling():
+        end = max(shared + 1, int((counted.any(0) * torch.arange(1, end + 1, device=tokens.device)).max()))
+    return model.hidden(tokens[:, :end], segments=segments[:, :end], shared=shared)[counted[:, :end]]
+
+
+def freeze_tables(model: Transformer, tuning: bool) -> None:
+    """Those that an encoder does not learn."""
+    if tuning and model.embed.weight.numel() > 5e6:  # most of the encoder, and few of its rows would see any data
+        model.embed.requires_grad_(False)
+    if tuning and model.spec.distance_buckets:  # the fused kernel gives them no gradient
+        model.distances.requires_grad_(False)
+    if not model.spec.tied:
+        model.head.requires_grad_(False)

@@ -5,7 +5,7 @@ from itertools import compress
 from typing import Any, Self, TypeVar
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
 from lmkiln.core.checkpoint import Manifest
 from lmkiln.core.spec import Spec
@@ -24,6 +24,7 @@ class DataSettings(BaseModel):
     share: float = Field(default=1.0, ge=1e-9, le=1)  # of the data that is prepared
     read_limit: PositiveInt | None = None  # the bytes of text that there was time to read
     longest: PositiveInt | None = None  # the tokens of an example, or of a text to embed; the sequence length if None
+    shared: NonNegativeInt = 0  # at most, the tokens of a prefix that the examples in a row have only once
     held_out: bool = False  # whether some wordings of classes are kept for validation
 
     def sample(self, rows: Sequence[Row]) -> list[Row]:

@@ -14,6 +14,7 @@ from lmkiln.core.presets import DEFAULT_PRESET, get_preset, get_size, make_spec
 from lmkiln.core.spec import Spec
 from lmkiln.core.tokenizer import Tokenizer
 from lmkiln.errors import UserError, validated
+from lmkiln.jit.target import current_target
 from lmkiln.training.machine import Machine
 from lmkiln.training.memory import fit_batch
 from lmkiln.training.plan import DataSettings, RunPlan
@@ -31,7 +32,7 @@ _START_SECONDS = 3.5  # for importing torch and preparing a small corpus
 _COMPILE_SECONDS = 45.0  # about what torch.compile takes the first time
 _SHARE_OF_PEAK = {"cpu": 0.55, "gpu": 0.25}  # that a step's arithmetic reaches, of a plain matrix product's speed
 _MUON_LR = 0.015
-_PRETRAINED_SIZE = 10_000_000  # from here on, a model that is tuned has more to lose than to learn
+PRETRAINED_SIZE = 10_000_000  # from here on, a model that is tuned has more to lose than to learn
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Planner:
     lora: int | None = None
     tokenizer: Tokenizer | None = None  # the base's, or one that the user named
     asked: Mapping[str, str] = field(default_factory=dict)  # to be kept in the plan
+    has_plugin: bool = False
     ladder: Sequence[tuple[int, int]] = _LADDER
 
     def fixing(self, **train: Any) -> "Planner":
@@ -93,7 +95,12 @@ class Planner:
         return min(1.0, 2.0 ** ceil(log2(max(1e6, 1.5 * self.tokens(spec)) / data_tokens)))
 
     def _is_pretrained(self, spec: Spec) -> bool:
-        return self.base is not None and (self.lora is not None or spec.num_parameters() > _PRETRAINED_SIZE)
+        return self.base is not None and (self.lora is not None or spec.num_parameters() > PRETRAINED_SIZE)
+
+    def _takes_int8(self, spec: Spec) -> bool:
+        """A small model's products are too short to gain by it."""
+        plain = self.has_plugin or self.train.get("compile") or self.machine.precision == "f16"
+        return not plain and spec.num_parameters() > PRETRAINED_SIZE and current_target().name != "generic"
 
     def spec(self, data_bytes: int, tokenizer: Tokenizer, **defaults: Any) -> Spec:
         """The base's architecture, or a new one with these defaults."""
@@ -190,6 +197,8 @@ class Planner:
         epochs = steps / epoch_steps
         if pretrained:
             lr = 1e-3 if self.lora else round(0.06 / spec.width, 6)
+            if self.lora and self.machine.device == "cpu":
+                chosen |= {"frozen": "int8" if self._takes_int8(spec) else "float"}
             chosen |= {"optimizer": "adamw", "lr": lr, "adam_lr": lr, "warmup_steps": min(20, steps // 20)}
         else:
             adamw, gentleness = self.train.get("optimizer") == "adamw", 0.3 if tuning else 1.0

@@ -1,6 +1,7 @@
 """What `train` would make of a user's files, without training."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext, suppress
 from itertools import groupby
 from typing import Any
 
@@ -12,12 +13,15 @@ from lmkiln.readers.layouts.answered import read_answered
 from lmkiln.readers.layouts.conversations import read_conversations
 from lmkiln.readers.layouts.kinds import kind_of
 from lmkiln.readers.layouts.pairs import read_pairs
+from lmkiln.readers.layouts.preferences import read_preferences
 from lmkiln.readers.layouts.texts import stream_documents
 from lmkiln.readers.options import ReadOptions
 from lmkiln.readers.records import END
 from lmkiln.readers.sources import Paths, Source
 from lmkiln.system.progress import remarks
-from lmkiln.training.tasks import task_choices, task_for
+from lmkiln.training.data.answers import SMALL_SHEET_ROWS, infer_answers
+from lmkiln.training.data.tagged import FEWEST_TO_EXTRACT, tag_rows
+from lmkiln.training.tasks import learns_preferences, task_choices, task_for
 
 _SHOWN_BYTES = 2000  # of each text's start
 
@@ -32,13 +36,24 @@ def describe(
     if show < 0:
         raise UserError(f"show must be 0 or more, not {show}.")
     with remarks(quiet=True) as heard:
-        source = Source.find(data, options)
+        source, answers = Source.find(data, options), None
         kind = kind_of(source, for_encoder=task not in (None, "lm"))
         name = task_for(kind, language_model=task == "lm") if task in (None, "lm") else task
-        if name == "text":
+        if task is None and name == "chat" and learns_preferences(source, tokenizer):
+            name = "preference"
+        if name == "preference":
+            kind, (counts, records) = "conversations", _preferences(source, show)
+        elif name == "text":
             kind, (counts, records) = "text", _text(source, show)
-        elif name == "chat":
-            counts, records = _conversations(read_conversations(source), tokenizer, show)
+        elif name in ("chat", "extract"):
+            kind, rows = "conversations", read_conversations(source)
+            answers = infer_answers(rows, exact=len(rows) <= SMALL_SHEET_ROWS)
+            counts, records = _conversations(rows, tokenizer, show)
+            writes = tokenizer.special_tokens.ends if tokenizer else len(rows) < FEWEST_TO_EXTRACT
+            if answers and (name == "extract" or not (task or writes)):
+                with suppress(UserError) if name == "chat" else nullcontext():
+                    tag_rows(rows, answers)
+                    name, records = "extract", [_fields(row) for row in rows[:show]]
         else:
             counts, records = _pairs(source, show) if kind == "pairs" else _answered(source, show)
     return {
@@ -48,7 +63,23 @@ def describe(
         "layout": [text for text, routine in heard if routine],
         "notes": [text for text, routine in heard if not routine],
         "records": records,
-    }
+    } | ({"schema": answers.json_schema} if answers else {})
+
+
+def _fields(row: Conversation) -> dict[str, str]:
+    return {"text": row.messages[-2]["content"], "fields": row.messages[-1]["content"]}
+
+
+def _preferences(source: Source, show: int) -> Description:
+    rows = read_preferences(source)
+    return {"pairs": len(rows)}, [
+        {
+            "prompt": one.messages[-2]["content"],
+            "chosen": one.messages[-1]["content"],
+            "rejected": other.messages[-1]["content"],
+        }
+        for one, other in rows[:show]
+    ]
 
 
 def _text(source: Source, show: int) -> Description:

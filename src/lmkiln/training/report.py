@@ -3,17 +3,27 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from lmkiln.core.chat import Conversation
 from lmkiln.core.checkpoint import Metric
 from lmkiln.errors import UserError
+from lmkiln.evaluation.answering import outcomes
+from lmkiln.evaluation.fields import measure_answers
+from lmkiln.evaluation.summary import score_lines
+from lmkiln.model import Model
 from lmkiln.system.progress import counted, duration, quantity
+from lmkiln.training.plan import RunPlan
 from lmkiln.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
+
+_MEASURING_SHARE = 0.02  # of a time budget
+_PACKING_SECONDS_PER_PARAMETER = 1.5e-8  # on the CPU of docs/benchmarks.md
+_MEASURED_TOGETHER, _FIELDS_SHOWN = 64, 12
 
 
 def announce(trainer: Trainer, threads: int) -> None:
@@ -85,6 +95,34 @@ def conclude(trainer: Trainer) -> dict[str, Any]:
     if trainer.folder:
         log.info(f"{words}. Saved in {trainer.folder.path}")
     return result | {"seconds": round(time.monotonic() - trainer.started, 2)}
+
+
+def measuring_seconds(plan: RunPlan) -> float:
+    """What a timed run sets aside for `measure`, with the packing of the weights."""
+    if plan.settings.seconds is None:
+        return 0.0
+    packing = _PACKING_SECONDS_PER_PARAMETER * plan.spec.num_parameters()
+    return packing + (0.3 if plan.manifest.extracts else min(_MEASURING_SHARE * plan.settings.seconds, 30))
+
+
+def measure(model: Model, rows: Sequence[Conversation], seconds: float) -> dict[str, Any]:
+    """The saved model's own answers to held-out rows: all of them, or as many as there are `seconds` for."""
+    deadline, found = time.monotonic() + (seconds or math.inf), []
+    together = None if model.checkpoint.manifest.extracts else _MEASURED_TOGETHER
+    for outcome in outcomes(model, rows, together):
+        found.append(outcome)
+        if together and len(found) % together == 0 and time.monotonic() > deadline:
+            break
+    scores = measure_answers(found)
+    words = f"It answers {scores['exact_match']:.1%} of {counted(len(found), 'held-out row')} exactly"
+    words += f", and its fields have an F1 of {scores['f1']:.1%}." if "f1" in scores else "."
+    fields = scores.get("fields", [])
+    shown = score_lines({"fields": fields[:_FIELDS_SHOWN]})
+    shown += [f"and {len(fields) - _FIELDS_SHOWN} rarer ones, which `lmkiln eval` lists"] * (
+        len(fields) > _FIELDS_SHOWN
+    )
+    log.info("\n".join([words, *shown, *score_lines({"worst": scores["worst"][:3]})]))
+    return scores
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The `train` command from start to end: plan a run or pick it up, train, and report."""
 
 import logging
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,9 +9,14 @@ from typing import Any, NamedTuple
 import torch
 
 from lmkiln.core import checkpoint
+from lmkiln.core.checkpoint import Checkpoint
 from lmkiln.core.presets import DEFAULT_PRESET
+from lmkiln.cpu.packing import REALS
+from lmkiln.engine.runtime import Runtime
 from lmkiln.engine.sampler import sampler_library
 from lmkiln.formats import open_checkpoint, open_tokenizer
+from lmkiln.jit.library import library
+from lmkiln.model import Model
 from lmkiln.nn.devices import DTYPES, fast_precision, memory_advice
 from lmkiln.nn.fused.ops import FusedOps
 from lmkiln.nn.plugins import load_plugin, with_plugin
@@ -21,12 +27,14 @@ from lmkiln.training import machine, report
 from lmkiln.training.charts import draw_losses, start_importing
 from lmkiln.training.config import ADJUSTABLE, RunConfig
 from lmkiln.training.distributed import World, joined
+from lmkiln.training.frozen import frozen_library
 from lmkiln.training.plan import RunPlan
-from lmkiln.training.planner import Planner
+from lmkiln.training.planner import PRETRAINED_SIZE, Planner
 from lmkiln.training.resuming import saved_plan
 from lmkiln.training.state import PICTURE, RunFolder, Saved
+from lmkiln.training.step import give_memory_back
 from lmkiln.training.task import Task
-from lmkiln.training.tasks import task_class, task_for, task_names
+from lmkiln.training.tasks import learns_preferences, task_class, task_for, task_names
 from lmkiln.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -62,13 +70,16 @@ class _TrainCommand:
         sharing = world.local_count if config.threads is None else 1
         self.threads = max(1, resolve_threads(config.threads) // sharing)
         self.precision = config.train.get("precision") or fast_precision(device)
-        self.task = _open_task(config, folder, started + _READING_SHARE * (config.seconds or float("inf")))
+        self.base = open_checkpoint(config.base) if config.base else None
+        self.task = _open_task(config, folder, self.base, started + _READING_SHARE * (config.seconds or float("inf")))
         if device.type == "cpu" and self.precision != "f16":
             FusedOps(DTYPES[self.precision])  # starts compiling, if need be, while the data is read
+            if config.lora and self.base and self.base.spec.num_parameters() > PRETRAINED_SIZE:
+                frozen_library(self.precision)
         architecture = config.preset or config.size or config.tokenizer or config.plugin or config.model
         if not (config.base or architecture or _began_afresh(config, folder)):
             self.config = config = config.model_copy(update={"base": self.task.default_base()})
-        self.base = open_checkpoint(config.base) if config.base else None
+            self.base = open_checkpoint(config.base) if config.base else None
         self.plugin = load_plugin(config.plugin)
 
     def _decide(self) -> tuple[RunPlan, Saved | None]:
@@ -90,6 +101,7 @@ class _TrainCommand:
             lora=config.lora,
             tokenizer=base.tokenizer if base else open_tokenizer(config.tokenizer) if config.tokenizer else None,
             asked=config.asked(),
+            has_plugin=bool(self.plugin),
         )
         plan = self.task.plan(planner).replace(sources=sources)
         if self.plugin and not base:
@@ -113,6 +125,11 @@ class _TrainCommand:
             closing_seconds += plan.spec.num_parameters() * _SAMPLE_SECONDS_PER_PARAMETER
         # A forward pass costs under half of a training step.
         closing_seconds += (plan.settings.seconds or 0) * min(0.2, task.closing_tokens / plan.planned_tokens / 2)
+        measuring = report.measuring_seconds(plan) if task.to_measure else 0.0
+        closing_seconds += measuring
+        if task.to_measure and not self.plugin:
+            library("lmkiln.cpu.kernels", REALS["int8"])  # these two also compile beside the run
+            sampler_library()
         checks = 8 if plan.planned_tokens > plan.spec.num_parameters() / 20 else 2  # saving a large model takes seconds
         with memory_advice(_MEMORY_ADVICE):
             trainer = Trainer(
@@ -127,8 +144,21 @@ class _TrainCommand:
         if not leads:
             return None
         draw_losses(trainer.state.metrics, self.folder.path / PICTURE)
-        trainer.finish(result)
-        return Outcome(result, task.sample_prompt)
+        started, scores = trainer.started, {}
+        if task.to_measure:
+            del trainer  # its memory is better spent on the saved model
+            give_memory_back()
+            scores = report.measure(self._saved_model(), task.to_measure, measuring)
+            result |= {f"val_{name}": scores[name] for name in ("exact_match", "f1") if name in scores}
+            result["seconds"] = round(time.monotonic() - started, 2)
+        # The rows themselves stay out of the manifest, since models are shared.
+        self.folder.finish(task.finished(plan.replace(result=result).stored(), result))
+        more = {f"val_{name}": scores[name] for name in ("fields", "worst") if name in scores}
+        return Outcome(result | more, None if scores else task.sample_prompt)
+
+    def _saved_model(self) -> Model:
+        saved, device = checkpoint.read_folder(self.folder.path), "cpu" if self.device.type == "cpu" else "auto"
+        return Model(saved, Runtime.choose(saved.spec, None, device, self.threads, plugin=self.config.plugin))
 
 
 def _saved_training(config: RunConfig, folder: RunFolder) -> dict[str, Any]:
@@ -140,10 +170,14 @@ def _began_afresh(config: RunConfig, folder: RunFolder) -> bool:
     return _saved_training(config, folder).get("preset") is not None
 
 
-def _open_task(config: RunConfig, folder: RunFolder, deadline: float) -> Task:
+def _open_task(config: RunConfig, folder: RunFolder, base: Checkpoint | None, deadline: float) -> Task:
     name, (source, validation) = config.task, config.sources()
     if name in (None, "lm"):
         name = _saved_training(config, folder).get("task", name)
-    if name not in task_names():
-        name = task_for(kind_of(source), language_model=name == "lm")
-    return task_class(name)(source, validation, deadline)
+    if name in task_names():
+        return task_class(name)(source, validation, deadline)
+    kind = kind_of(source)
+    if name is None and kind == "conversations" and learns_preferences(source, base.tokenizer if base else None):
+        return task_class("preference")(source, validation, deadline)
+    task = task_class(task_for(kind, language_model=name == "lm"))(source, validation, deadline)
+    return task if name == "lm" else task.preferred(base)

@@ -34,6 +34,10 @@ class TrainSettings(BaseModel):
     batch_size: Annotated[int, Field(ge=1, le=1 << 20)] = 8  # sequences of that length, over all processes
     micro_batch_size: Count = 8  # how many of them a worker takes at once
     recompute: bool = False  # activation checkpointing
+    kept_tokens: Count | None = None  # in a worker's pass; for more, as many layers are recomputed as it takes
+    frozen: Literal["float", "int8"] = "float"  # the weights under LoRA's adapters; int8 is for a CPU
+    lora_layers: Count | None = None  # how many of the last layers get adapters; all, if None
+    beta: Annotated[float, Field(gt=0)] = 0.1  # DPO's: the higher, the nearer the model stays to its base
     workers: Annotated[int, Field(ge=1, le=256)] = 1  # CPU threads that each take a share of the batch
     precision: Literal["f32", "bf16", "f16"] = "f32"
     compile: bool = False

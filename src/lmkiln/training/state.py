@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from safetensors import safe_open
 
 from lmkiln.core import checkpoint
+from lmkiln.core.adapters import ADAPTERS
 from lmkiln.core.checkpoint import Manifest, Metric
 from lmkiln.errors import UserError, reading, validated
 from lmkiln.system import storage
@@ -104,8 +105,11 @@ class RunFolder:
             tensors = {name: file.get_tensor(name) for name in names}
             return validated(RunState, json.loads(tensors.pop("run_state").tobytes()), RESUME), tensors
 
-    def save_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+    def save_weights(self, weights: Mapping[str, np.ndarray], adapters: Mapping[str, np.ndarray] | None = None) -> None:
+        """`adapters` are merged into the weights, and kept beside them for an export."""
         checkpoint.write_tensors(self.path / checkpoint.WEIGHTS, weights)
+        if adapters:
+            checkpoint.write_tensors(self.path / ADAPTERS, adapters)
 
     def save_metrics(self, metrics: list[Metric]) -> None:
         storage.write_text(

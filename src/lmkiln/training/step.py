@@ -6,6 +6,7 @@ activations then stay in one core's cache, where splitting every operation would
 
 import copy
 import ctypes
+import gc
 import platform
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -39,7 +40,7 @@ class StepRunner:
     ) -> None:
         self.objective, self.settings, self.device, self.world = objective.to(device), settings, device, world
         spec = objective.model.spec
-        objective.model.recompute = settings.recompute
+        objective.model.recompute, objective.model.kept_tokens = settings.recompute, settings.kept_tokens
         self._fusing = device.type == "cpu" and settings.precision != "f16" and not settings.compile
         # torch's own dropout draws from one generator, in whatever order threads reach it.
         repeatable = not spec.dropout or fully_fused(objective.model)
@@ -267,3 +268,9 @@ def _memory_kept() -> Iterator[None]:
         for option, value in ((trim_threshold, 64 << 20), (top_pad, 128 << 10), (mmap_max, 65536)):
             libc.mallopt(option, value)
         libc.malloc_trim(0)
+
+
+def give_memory_back() -> None:
+    gc.collect()
+    with _memory_kept():
+        pass

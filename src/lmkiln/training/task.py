@@ -1,9 +1,10 @@
 """What training needs to know of one kind of data, and of what is learnt from it. Each task is a file in `tasks`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from lmkiln.core.checkpoint import Manifest
+from lmkiln.core.chat import Conversation
+from lmkiln.core.checkpoint import Checkpoint, Manifest
 from lmkiln.nn import Transformer
 from lmkiln.readers.options import ReadOptions
 from lmkiln.readers.sources import Source
@@ -41,12 +42,17 @@ class Task:
     validation_bytes = 0  # of text, where bits per byte makes sense
     sample_prompt: str | None = None  # a question for the trained model to answer, or "" for it to write freely
     base_share = 0.0  # of the saved weights, which are then an average of the base model's and the tuned ones
+    to_measure: Sequence[Conversation] = ()  # held-out rows that the saved model is to answer, for its exact match
     closing_tokens = 0  # that `final_metrics` will run the model on
 
     def __init__(self, source: Source, validation: Source | None, deadline: float) -> None:
         """A task that can do with part of its data stops reading at `deadline`, by `time.monotonic`."""
         contents = [each.fingerprint() for each in (source, validation) if each]
         self.fingerprint = storage.digest(contents, _Reading(source.options))
+
+    def preferred(self, base: Checkpoint | None) -> "Task":
+        """The task that suits this data and base best, where the user has named none."""
+        return self
 
     def default_base(self) -> str | None:
         """The model to go on from, if the user names neither one nor an architecture."""

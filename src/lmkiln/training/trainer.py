@@ -13,17 +13,14 @@ import numpy as np
 import torch
 
 from lmkiln.core import checkpoint
+from lmkiln.core.adapters import merged
 from lmkiln.core.checkpoint import Checkpoint, Metric
-from lmkiln.core.spec import Spec
-from lmkiln.core.weights import Weights
 from lmkiln.errors import UserError
-from lmkiln.nn import Transformer
-from lmkiln.nn.devices import DTYPES
 from lmkiln.nn.layers import Parts
-from lmkiln.nn.lora import add_adapters
 from lmkiln.system.progress import duration, progress_bar, quantity
 from lmkiln.training.data.batches import Batch
 from lmkiln.training.distributed import World
+from lmkiln.training.models import base_weights, starting_model
 from lmkiln.training.plan import RunPlan
 from lmkiln.training.state import RunFolder, RunState, Saved
 from lmkiln.training.step import StepRunner
@@ -40,39 +37,6 @@ _WIND_DOWN = 0.25  # more steps then, for the learning rate to fall in
 
 class Diverged(UserError):
     pass
-
-
-def new_model(spec: Spec, seed: int, plugin: Parts | None = None) -> Transformer:
-    """Each sublayer, and the head, starts by adding nothing. That lets the rates be high from the first steps."""
-    with torch.random.fork_rng([]):
-        torch.manual_seed(seed)
-        model = Transformer(spec, seed, plugin)
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            if name.endswith((".attention.out.weight", ".mlp.down.weight")) or name == "head.weight":
-                weight.zero_()
-    return model
-
-
-def _base_weights(spec: Spec, base: Checkpoint) -> Weights:
-    """A classifier's directions belong to its task, which sets them."""
-    shapes = spec.tensors()
-    return Weights(
-        shapes, lambda name: np.zeros(shapes[name]) if name == "classifier.weight" else base.weights.read(name)
-    )
-
-
-def _starting_model(plan: RunPlan, base: Checkpoint | None, plugin: Parts | None) -> Transformer:
-    if base is None:
-        return new_model(plan.spec, plan.settings.seed, plugin)
-    model = Transformer.from_weights(plan.spec, _base_weights(plan.spec, base), plugin)
-    if plan.lora:
-        add_adapters(model, plan.lora, DTYPES[plan.settings.precision], plan.settings.seed)
-        # Adapters alone cannot make a model write special tokens that it has never seen.
-        if plan.tokenizer.special_tokens.ends != base.tokenizer.special_tokens.ends:
-            model.embed.requires_grad_(True)
-            model.head_weight.requires_grad_(True)
-    return model
 
 
 class Trainer:
@@ -95,7 +59,7 @@ class Trainer:
     ) -> None:
         self.task, self.plan, self.checks, self._base = task, plan, checks, base
         self.folder = folder if world.leads else None
-        objective = task.objective(_starting_model(plan, base, plugin), plan, tuning=base is not None)
+        objective = task.objective(starting_model(plan, base, plugin, device), plan, tuning=base is not None)
         self.runner = StepRunner(objective, plan.settings, device, threads, world)
         self.validation = _monitored(task.validation, plan.planned_tokens, checks)
         self.state = RunState()
@@ -182,7 +146,7 @@ class Trainer:
         state, limit = self.state, 10 * math.log(self.plan.spec.output_vocab_size) + 10
         if loss < limit:
             if self.folder and not state.best_step and self._base is None and state.step & (state.step - 1) == 0:
-                weights = self.runner.objective.weights()
+                weights = self.runner.objective.model.state_dict()
                 self._last_good = {name: weight.clone() for name, weight in weights.items()}
             return
         if self.folder and self._last_good and not state.best_step:
@@ -219,11 +183,17 @@ class Trainer:
             figures["val_accuracy"] = accuracy
         return figures
 
-    def _weights_to_save(self) -> dict[str, np.ndarray]:
-        weights, share = _arrays(self.runner.objective.weights()), self.task.base_share
-        if self._base is None or not share:
-            return weights
-        return {name: weight + share * (self._base.weights[name] - weight) for name, weight in weights.items()}
+    def _save_weights(self, folder: RunFolder) -> None:
+        model, share = self.runner.objective.model, self.task.base_share
+        if self._base is None:
+            return folder.save_weights(_arrays(model.state_dict()))
+        base = base_weights(self.plan.spec, self._base)
+        learnt = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        trained = _arrays(learnt if self.plan.lora else model.state_dict())
+        for name, weight in trained.items() if share else ():
+            if name in base or name.endswith(".up"):
+                trained[name] = weight + share * (base.get(name, 0) - weight)
+        return folder.save_weights(merged(base, trained), trained if self.plan.lora else None)
 
     def _worse_than_base(self) -> bool:
         base, latest = self.state.metrics[0], self.state.metrics[-1]
@@ -256,9 +226,9 @@ class Trainer:
             state.best_step, self._last_good = state.step, None
         if self.folder:
             if keep:
-                self.folder.save_weights(self._weights_to_save())
+                self._save_weights(self.folder)
             elif self._base is not None and not state.best_step:
-                self.folder.save_weights(_base_weights(self.plan.spec, self._base))
+                self.folder.save_weights(base_weights(self.plan.spec, self._base))
             state.seconds = time.monotonic() - self.started
             self.folder.save_state(state, _arrays(self.runner.state()))
             self.folder.save_metrics(state.metrics)

@@ -66,6 +66,7 @@ class Sampler:
     ) -> None:
         self._workspace, self._settings, self._kernel = workspace, settings, workspace.kernel()
         self._seed, self._draws = seed % (1 << 63), 0
+        self.greedy = settings.temperature == 0 or settings.top_k == 1
         self._penalises = bool(
             settings.repetition_penalty != 1 or settings.presence_penalty or settings.frequency_penalty
         )
@@ -98,18 +99,26 @@ class Sampler:
             raise ValueError("The mask does not fit the logits.")
         if logits.dtype is not _FLOAT32 or logits.strides != (4,) or not 0 < len(logits) <= self._workspace.size:
             raise ValueError("The logits do not fit the sampler.")
-        self._draws += 1
-        noise = hash_to_bits(self._seed, self._draws)
+        noise = hash_to_bits(self._seed, self._draws + 1)
         allowed = 0 if mask is None else mask.ctypes.data
         _CHANGING.pack_into(self._arguments, 0, _address(logits), len(logits), noise, len(self._places), allowed)
         token = self._kernel(self._address)
         if token < 0:
             raise UserError(_NOT_NUMBERS)
+        return token
+
+    def draw_again(self, logits: np.ndarray, mask: np.ndarray) -> int:
+        """After a draw that was not allowed. The same bits would favour that token's neighbours."""
+        self._draws += 1 << 32
+        return self.draw(logits, mask)
+
+    def take(self, token: int) -> None:
+        """Count a token as written, whether it was drawn or forced."""
+        self._draws += 1
         if self._penalises:
             presence = 0.0 if token in self._written else self._settings.presence_penalty
             self._penalties[self._place(token)] += presence + self._settings.frequency_penalty
             self._written.add(token)
-        return token
 
 
 def hash_to_bits(seed: int, count: int) -> int:

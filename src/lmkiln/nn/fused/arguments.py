@@ -94,6 +94,7 @@ class Attention(NamedTuple):
     first: I32  # (batch or 1, padded time): the keys that each query sees
     end: I32
     visible_stride: int
+    shared: int  # the first keys, which are seen whatever `first` says
     distances: F32  # (heads, 2 * padded time): a fixed bias, by a query's place less its key's, from -padded time
     output: Real  # (batch, time, heads, head_size)
     log_sums: F32  # (batch, heads, padded time)

@@ -14,6 +14,9 @@ from lmkiln.nn.fused.arguments import QUERY_BLOCK as BLOCK
 from lmkiln.nn.fused.arguments import Attention
 from lmkiln.nn.fused.row_kernels import dropout_factors
 
+# Two runs of keys, the shared ones and a segment's own: each its first row among the scores, first key, and length.
+Seen = tuple[tuple[int, int, int], tuple[int, int, int]]
+
 
 @kernel
 def _prepare(op: Attention, target: F32, raw: Real, gain: F32, rotary: F32, rows: int, scale: float) -> None:
@@ -50,13 +53,39 @@ def _unprepare(
 
 
 @kernel
-def _against_keys(scores: F32, keys: F32, count: int, block: F32, rows: int, flipped: F32, size: int) -> None:
-    """scores (count, BLOCK) = keys (count, size) @ block (rows, size) transposed, and zeros past its rows."""
+def _against_keys(scores: F32, keys: F32, seen: Seen, block: F32, rows: int, flipped: F32, size: int) -> None:
+    """scores (count, BLOCK) = the keys that are seen @ block (rows, size) transposed, and zeros past its rows."""
     clear(block + rows * size, (BLOCK - rows) * size)
     for row in range(0, BLOCK, LANES):
         for column in range(0, size, LANES):
             transpose(flipped + (column * BLOCK + row), BLOCK, block + (row * size + column), size)
-    matmul((scores, BLOCK), (keys, size, 1), (flipped, BLOCK), (count, BLOCK, size), False, None)
+    for at, low, count in seen:
+        matmul(
+            (scores + at * BLOCK, BLOCK),
+            (keys + low * size, size, 1),
+            (flipped, BLOCK),
+            (count, BLOCK, size),
+            False,
+            None,
+        )
+
+
+@kernel
+def _mix(mixed: F32, weights: F32, values: F32, seen: Seen, rows: int, size: int) -> None:
+    """mixed (rows, size) = weights (count, rows) transposed @ the values that are seen."""
+    for at, low, count in seen:
+        if count:
+            left = (weights + at * BLOCK, 1, BLOCK)
+            matmul((mixed, size), left, (values + low * size, size), (rows, size, count), at > 0, None)
+
+
+@kernel
+def _spread(sums: F32, weights: F32, block: F32, seen: Seen, rows: int, size: int) -> None:
+    """The sums of the keys that are seen += weights (count, rows) @ block (rows, size)."""
+    for at, low, count in seen:
+        matmul(
+            (sums + low * size, size), (weights + at * BLOCK, BLOCK, 1), (block, size), (count, size, rows), True, None
+        )
 
 
 @kernel
@@ -91,27 +120,30 @@ def attention(op: Attention, task: int, tasks: int, thread: int) -> None:
         first = op.first + (sequence * op.visible_stride + start)
         end = op.end + (sequence * op.visible_stride + start)
         low = first[0] + 0  # both bounds only grow along a sequence
-        count = end[rows - 1] - low
+        ahead = min(op.shared, low)
+        seen, count = ((0 * low, 0 * low, ahead), (ahead, low, end[rows - 1] - low)), ahead + end[rows - 1] - low
+        low -= ahead  # from here on, what turns a score's row into its key
         query_at = (sequence * time + start) * stride + head * size
         out_at = (sequence * time + start) * out_stride + head * size
         place = (sequence * op.heads + head) * padded + start
-        near_keys, near_values = keys + low * size, values + low * size
 
         _prepare(op, queries, op.qkv + query_at, op.q_gain, rotary + start * size, rows, scale)
-        _against_keys(scores, near_keys, count, queries, rows, flipped, size)
+        _against_keys(scores, keys, seen, queries, rows, flipped, size)
         for key in range(count if given(op.distances) else 0):
             biases = op.distances + ((2 * head + 1) * padded + start - low - key)
             for lane in range(0, BLOCK, LANES):
                 store(scores, key * BLOCK + lane, load(scores, key * BLOCK + lane) + load(biases, lane))
         for lane in range(0, BLOCK, LANES):
-            for key in range(count):
+            for key in range(ahead, count):
                 if low + key < first[rows - 1] or low + key >= end[0]:
-                    seen = where(load(end, lane) > low + key, load(scores, key * BLOCK + lane), LOWEST)
-                    store(scores, key * BLOCK + lane, where(load(first, lane) > low + key, LOWEST, seen))
+                    score = where(load(end, lane) > low + key, load(scores, key * BLOCK + lane), LOWEST)
+                    if low + key >= op.shared:
+                        score = where(load(first, lane) > low + key, LOWEST, score)
+                    store(scores, key * BLOCK + lane, score)
 
         if not backward:
             _softmax(op, scores, count, per_query, place, low)
-            matmul((mixed, size), (scores, 1, BLOCK), (near_values, size), (rows, size, count), False, None)
+            _mix(mixed, scores, values, seen, rows, size)
             for row in range(rows):
                 op.log_sums[place + row] += log(per_query[row])
                 for index in range(0, size, LANES):
@@ -124,12 +156,11 @@ def attention(op: Attention, task: int, tasks: int, thread: int) -> None:
             at = out_at + row * out_stride
             copy(outer + row * size, op.gradient + at, size)
             per_query[row] = dot(op.gradient + at, op.output + at, size)
-        _against_keys(score_gradients, near_values, count, outer, rows, flipped, size)
+        _against_keys(score_gradients, values, seen, outer, rows, flipped, size)
         _softmax_backward(op, scores, score_gradients, count, per_query, place, low)
-        shape = (count, size, rows)
-        matmul((value_gradients + low * size, size), (scores, BLOCK, 1), (outer, size), shape, True, None)
-        matmul((key_gradients + low * size, size), (score_gradients, BLOCK, 1), (queries, size), shape, True, None)
-        matmul((mixed, size), (score_gradients, 1, BLOCK), (near_keys, size), (rows, size, count), False, None)
+        _spread(value_gradients, scores, outer, seen, rows, size)
+        _spread(key_gradients, score_gradients, queries, seen, rows, size)
+        _mix(mixed, score_gradients, keys, seen, rows, size)
         target, gains = op.qkv_gradient + query_at, (op.q_gain, gain_gradients)
         _unprepare(op, target, mixed, op.qkv + query_at, gains, rotary + start * size, rows, scale)
 

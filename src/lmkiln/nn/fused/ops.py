@@ -213,7 +213,14 @@ class FusedOps(Ops):
             self._mask_seed(layer, shape.heads * padded * time),
         )
         rotary_stride = 0 if rotary is None or len(rotary) == 1 else time * size
-        geometry: tuple[Any, ...] = (rotary, rotary_stride, first, end, 0 if len(first) == 1 else padded)
+        geometry: tuple[Any, ...] = (
+            rotary,
+            rotary_stride,
+            first,
+            end,
+            0 if len(first) == 1 else padded,
+            context.shared,
+        )
         if distances is not None:  # by a query's place less its key's, as far as any two in a row can lie apart
             reach = distances.shape[1] // 2
             distances = distances[:, reach - torch.arange(-padded, padded).clamp(-reach, reach)].float().contiguous()

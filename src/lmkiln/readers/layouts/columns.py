@@ -109,13 +109,14 @@ class Columns:
         answer = self.given("answer_column")
         if not (answer or (self.given("label_column") and not self.having("answer", "answers", "steps", "chosen"))):
             answer = next(iter(self.having("chosen")), None) or self.one("answer_column", "answer", "answers", "steps")
+            if not (answer or self.having("label") or self.is_given("label_column")) and "prediction" in self.free:
+                answer = "prediction"  # as `predict` writes it
         numbered = [name for name in self.having("first", "second") if name.startswith("question")]
         wordings = [*numbered, *self.having("wording")]
         if answer:
             question = self.question() or next(iter([*wordings, *self.having("text")]), None)
-            others = [
-                name for name in self.free if name != answer and role_of(name) != "other" and self._has_words(name)
-            ]
+            others = [name for name in self.free if not name.startswith(f"{answer}.") and role_of(name) != "other"]
+            others = [name for name in others if name != answer and self._has_words(name)]
             if question is None and len(others) == 1 and role_of(others[0]) in (None, "context", "title"):
                 question = others[0]
             return AnswerColumns(list(dict.fromkeys([question, *wordings])), answer) if question else None

@@ -41,14 +41,18 @@ def _arrange(lengths: Sequence[int], length: int) -> list[list[int]]:
     return rows
 
 
-def _fill(rows: Sequence[Sequence[Example]], length: int) -> Batch:
-    """Beside the examples' own fields, it has `segments`, which numbers the texts in each row."""
-    shape = (len(rows), length)
+def _fill(rows: Sequence[Sequence[Example]], length: int, prefix: Sequence[int]) -> Batch:
+    """Beside the examples' own fields, it has `segments`, which numbers the texts in each row.
+
+    Each row has the prefix, and then `length` tokens more.
+    """
+    shape = (len(rows), len(prefix) + length)
     tokens, counted = np.zeros(shape, np.int64), np.zeros(shape, bool)
     fields = {name: np.zeros(shape, value.dtype) for name, value in rows[0][0].fields.items()}
     starts = np.ones_like(tokens)  # each token of padding is a segment of its own
+    tokens[:, : len(prefix)], starts[:, 1 : len(prefix)] = prefix, 0
     for row, examples in enumerate(rows):
-        at = 0
+        at = len(prefix)
         for example in examples:
             end = at + len(example.tokens)
             tokens[row, at:end], counted[row, at:end], starts[row, at + 1 : end] = example.tokens, example.counted, 0
@@ -60,12 +64,31 @@ def _fill(rows: Sequence[Sequence[Example]], length: int) -> Batch:
     return Batch(tokens, counted, fields | {"segments": starts.cumsum(axis=1)})
 
 
-def pack(examples: Sequence[Example], length: int) -> Batch:
-    """In rows of `length`, or as long as the longest example needs."""
-    lengths = [len(example.tokens) for example in examples]
+def pack(examples: Sequence[Example], length: int, prefix: Sequence[int] = ()) -> Batch:
+    """In rows of `length`, or as long as the longest example needs. The examples are what follows the prefix."""
+    lengths, length = [len(example.tokens) for example in examples], length - len(prefix)
     if max(lengths) > length:
         length = round_up(max(lengths), _LENGTH_STEP)
-    return _fill([[examples[index] for index in row] for row in _arrange(lengths, length)], length)
+    return _fill([[examples[index] for index in row] for row in _arrange(lengths, length)], length, prefix)
+
+
+class EpochRows:
+    """Numbers the rows of all epochs in one run. Each epoch has as many as `count` says."""
+
+    def __init__(self, count: Callable[[int], int]) -> None:
+        self._count, self._firsts = count, [0]  # the first row of each epoch so far
+
+    def place(self, number: int) -> tuple[int, int]:
+        """The epoch that holds the row of this number, and its place there."""
+        while self._firsts[-1] <= number:
+            self._firsts.append(self._firsts[-1] + self._count(len(self._firsts) - 1))
+        epoch = bisect_right(self._firsts, number) - 1
+        return epoch, number - self._firsts[epoch]
+
+    def epochs(self, rows: int) -> float:
+        epoch = self.place(max(0, rows - 1))[0]
+        first, end = self._firsts[epoch : epoch + 2]
+        return epoch + (rows - first) / (end - first)
 
 
 class ExampleBatches:
@@ -81,12 +104,14 @@ class ExampleBatches:
         sequences: int,
         seed: int,
         disturb: Callable[[list[Example], np.random.Generator], list[Example]] | None = None,
+        prefix: Sequence[int] = (),
     ) -> None:
-        self._variants, self._length, self._sequences = variants, length, sequences
+        self._variants, self._length, self._sequences = variants, length - len(prefix), sequences
+        self._prefix = prefix
         self._seed, self._disturb = seed, disturb
         self.size = sum(len(each[0].tokens) for each in variants)
-        self._first_rows = [0]  # of each epoch so far
         self._rows = lru_cache(maxsize=2)(self._packed_epoch)
+        self._epochs = EpochRows(lambda epoch: len(self._rows(epoch)))
 
     def _packed_epoch(self, epoch: int) -> list[list[Example]]:
         random = np.random.default_rng([self._seed, 0, epoch])
@@ -98,29 +123,45 @@ class ExampleBatches:
         if self._disturb:
             chosen = self._disturb(chosen, random)
         rows = _arrange([len(example.tokens) for example in chosen], self._length)
-        return [[chosen[index] for index in rows[row]] for row in random.permutation(len(rows))]
+        return self._evened([[chosen[index] for index in rows[row]] for row in random.permutation(len(rows))], random)
 
-    def _epoch_of(self, number: int) -> int:
-        """The epoch that holds the row of this number."""
-        while self._first_rows[-1] <= number:
-            self._first_rows.append(self._first_rows[-1] + len(self._rows(len(self._first_rows) - 1)))
-        return bisect_right(self._first_rows, number) - 1
+    def _evened(self, rows: list[list[Example]], random: np.random.Generator) -> list[list[Example]]:
+        """Long rows share their steps with others of their length, so that no worker waits. A few rows come twice."""
+        long = sorted((row for row in rows if len(row[0].tokens) > self._length), key=lambda row: -len(row[0].tokens))
+        if not long or len(rows) < 8 * self._sequences:
+            return rows
+        rows = [*long, *(row for row in rows if len(row[0].tokens) <= self._length)]
+        rows += rows[len(rows) // 2 :][: -len(rows) % self._sequences]
+        steps = random.permutation(len(rows) // self._sequences) * self._sequences
+        return [row for first in steps for row in rows[first : first + self._sequences]]
 
     def _row(self, number: int) -> list[Example]:
-        epoch = self._epoch_of(number)
-        return self._rows(epoch)[number - self._first_rows[epoch]]
+        epoch, place = self._epochs.place(number)
+        return self._rows(epoch)[place]
 
     def epochs(self, steps: int) -> float:
-        rows = steps * self._sequences
-        epoch = self._epoch_of(max(0, rows - 1))
-        first, end = self._first_rows[epoch : epoch + 2]
-        return epoch + (rows - first) / (end - first)
+        return self._epochs.epochs(steps * self._sequences)
 
     def at(self, step: int, progress: float) -> Batch:
         rows = [self._row(step * self._sequences + row) for row in range(self._sequences)]
         if all(len(row[0].tokens) <= self._length for row in rows):
-            return _fill(rows, self._length)
-        return pack([example for row in rows for example in row], self._length)
+            return _fill(rows, self._length, self._prefix)
+        return pack([example for row in rows for example in row], len(self._prefix) + self._length, self._prefix)
+
+
+def shared_prefix(examples: Sequence[Example]) -> list[int]:
+    """The tokens that all examples start with, before any that counts. As a rule, that is a system prompt."""
+    prefix = examples[0].tokens
+    for example in examples:
+        count = min(len(prefix), int(example.counted.argmax()))
+        differing = np.flatnonzero(prefix[:count] != example.tokens[:count])
+        prefix = prefix[: differing[0] if len(differing) else count]
+    return list(prefix.tolist())
+
+
+def without_prefix(example: Example, count: int) -> Example:
+    fields = {name: np.asarray(value)[count:] for name, value in example.fields.items()}
+    return Example(example.tokens[count:], example.counted[count:], fields) if count else example
 
 
 def hold_out(

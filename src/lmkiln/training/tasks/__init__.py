@@ -4,6 +4,10 @@ import pkgutil
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from lmkiln.core.tokenizer import Tokenizer
+from lmkiln.readers.layouts.preferences import has_preferences
+from lmkiln.readers.sources import Source
+
 if TYPE_CHECKING:
     from lmkiln.training.task import Task
 
@@ -25,6 +29,11 @@ def task_for(kind: str, language_model: bool = False) -> str:
     if kind == "conversations":
         return "chat"
     return "text" if language_model else {"pairs": "embed", "labels": "classify"}.get(kind, "text")
+
+
+def learns_preferences(source: Source, base: Tokenizer | None) -> bool:
+    """Rejected replies teach only a model that can chat already. Any other learns the chosen ones."""
+    return bool(base and base.special_tokens.chat_template) and has_preferences(source)
 
 
 def task_class(name: str) -> "type[Task]":

@@ -6,6 +6,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
 from itertools import islice
 from math import ceil
 from typing import Any
@@ -15,33 +16,40 @@ from torch import Tensor
 
 from lmkiln.core.chat import ChatExample, ChatFormat, Conversation, Message
 from lmkiln.core.chat_fields import fit_fields, tokenizer_for
-from lmkiln.core.checkpoint import Manifest
+from lmkiln.core.checkpoint import Checkpoint, Manifest
+from lmkiln.core.sampling import MOST_TOKENS, Stopping
 from lmkiln.core.tokenizer import Tokenizer
+from lmkiln.engine.grammars.learnt import has_spans
+from lmkiln.engine.options import DEFAULT_MAX_TOKENS
 from lmkiln.errors import UserError
+from lmkiln.evaluation.answering import have_one_form
 from lmkiln.jit.abi import round_up
 from lmkiln.nn import Transformer
 from lmkiln.readers.layouts.conversations import read_conversations
 from lmkiln.readers.sources import Source
 from lmkiln.readers.spelling import spellings
 from lmkiln.system.progress import quantity
-from lmkiln.training.data.packing import Example, ExampleBatches, hold_out, pack
-from lmkiln.training.objective import NextToken, Objective
+from lmkiln.training.data.answers import SMALL_SHEET_ROWS, infer_answers
+from lmkiln.training.data.packing import Example, ExampleBatches, hold_out, pack, shared_prefix, without_prefix
+from lmkiln.training.data.tagged import FEWEST_TO_EXTRACT
+from lmkiln.training.objective import NextToken, Objective, counted_states
 from lmkiln.training.plan import DataSettings, RunPlan
 from lmkiln.training.planner import Planner
 from lmkiln.training.step import StepRunner
 from lmkiln.training.task import Task
+from lmkiln.training.tasks.extract import ExtractTask
 
 log = logging.getLogger(__name__)
 
-SMALL_SHEET_ROWS = 1000  # up to here, every row is there to be learnt
 _SHEET_EPOCHS = {"new": 400, "tuned": 40}  # caps for a timed run, with room to spare for recalling a sheet
 _SAMPLE = 2000  # rows that are tokenized to plan with
 _CUT = "were cut to {} tokens"
 # In nats a token. Held-out answers that leave less than a coin's toss of doubt have one right form.
 _DETERMINED_LOSS = math.log(2)
+_LEAST_SHARED = 8  # tokens
+_TUNING_LENGTH = int(__import__("os").environ.get("TL", 384))
 _TURN_BYTES = 20  # about what a template adds to a message
 _LONGEST_NEW_CONTEXT = 8192  # that a model from scratch is given unasked: one stray row must not set its size
-_LABEL_WORDS = 4  # an answer this short is a label, a number or a name
 
 
 class ChatTask(Task):
@@ -51,10 +59,23 @@ class ChatTask(Task):
         super().__init__(source, validation, deadline)
         rows = read_conversations(source)
         self._memorise = len(rows) <= SMALL_SHEET_ROWS
-        self._rows, self._held_out = rows, read_conversations(validation) if validation else []
+        self._rows, self._held_out = self._read = rows, read_conversations(validation) if validation else []
+        self._answers = infer_answers(rows, exact=self._memorise)
         if not (self._memorise or validation):
             self._rows, self._held_out = hold_out(rows, list(map(_first_question, rows)))
-        self._variants = _typed_variants(self._rows) if self._memorise else [[row] for row in self._rows]
+        # Another spelling of a question would no longer hold its answer's spans.
+        respelt = self._memorise and not (self._answers and has_spans(self._answers))
+        self._variants = _typed_variants(self._rows) if respelt else [[row] for row in self._rows]
+        self._one_form = bool(self._answers) or have_one_form(self._rows[:: ceil(len(self._rows) / _SAMPLE)])
+        self.to_measure = self._held_out if self._one_form else ()
+
+    def preferred(self, base: Checkpoint | None) -> Task:
+        """An extractor is far more accurate and faster, for the answers that it can give."""
+        from_encoder = base is not None and not base.spec.causal
+        if self._answers and (from_encoder or (base is None and len(self._read[0]) >= FEWEST_TO_EXTRACT)):
+            with nullcontext() if from_encoder else suppress(UserError):
+                return ExtractTask.instead_of(self, *self._read, self._answers)
+        return self
 
     def plan(self, planner: Planner) -> RunPlan:
         size = sum(len(message["content"].encode()) for row in self._rows for message in row.messages)
@@ -76,25 +97,39 @@ class ChatTask(Task):
         longest = max(length, round_up(int(_token_counts(chat, self._wordiest()).max()) + 8, 64))
         if planner.base is None:
             longest = min(longest, _LONGEST_NEW_CONTEXT)
-        given = planner.train.get("sequence_length")
+        given, shared = planner.train.get("sequence_length"), self._shared_length(chat, planner)
+        if planner.base and not self._memorise and planner.machine.device == "cpu":
+            length = _TUNING_LENGTH  # the same for any data, since the activations take most of the memory
+        length = max(length, round_up(min(4 * shared, shared + 512), 64))
         spec = planner.fixing(sequence_length=length).spec(sizing, tokenizer, context=longest)
         if not spec.causal:
             raise UserError("A model that is not causal cannot write answers. Use --task embed.")
         longest = min(given or longest, spec.context)
         planner = planner.fixing(sequence_length=longest if planner.train.get("compile") else min(length, spec.context))
-        tokens = int(lengths.mean() * len(self._rows)) + 1
+        shared = shared if shared <= planner.length(spec) - 32 else 0
+        tokens = int(max(1, lengths.mean() - shared) * len(self._rows)) + 1
         chosen: dict[str, Any] = {"noise": 0.0, "short_start": False}
         if self._memorise:
             chosen |= {"weight_decay": 0.0, "keep": "last", "early_stop": False}
         epochs = _SHEET_EPOCHS["tuned" if planner.base else "new"] if self._memorise else None
         settings = planner.settings(spec, tokens, epochs, longest, **chosen)
-        manifest = planner.manifest(spec, tokenizer)
-        if self._memorise or _have_one_form(self._rows[:: ceil(len(self._rows) / _SAMPLE)]):
+        manifest = planner.manifest(spec, tokenizer).model_copy(update={"answers": self._answers})
+        if self._answers:
+            stopping = Stopping(max_tokens=max(DEFAULT_MAX_TOKENS, longest))
+            manifest = manifest.model_copy(update={"stopping": stopping})
+        if self._memorise or self._one_form:
             manifest = _with_greedy_decoding(manifest)
         share = 1 if self._memorise else planner.share(spec, tokens)
         return planner.plan(
-            self, manifest, tokenizer, settings, DataSettings(share=share, longest=given or spec.context)
+            self, manifest, tokenizer, settings, DataSettings(share=share, longest=given or spec.context, shared=shared)
         )
+
+    def _shared_length(self, chat: ChatFormat, planner: Planner) -> int:
+        """Of the prefix that is worth reading once for each row. A plug-in, which may look back, shares none."""
+        encoded = chat.examples(self._rows[:: ceil(len(self._rows) / 100)])
+        examples = [example for row in encoded for example in _examples(row, MOST_TOKENS, Counter())]
+        shared = len(shared_prefix(examples)) if examples and not planner.has_plugin else 0
+        return shared if shared >= _LEAST_SHARED else 0
 
     def _wordiest(self) -> list[list[Conversation]]:
         """The rows that may have the most tokens. Tokenizing all of a large sheet would use up a short budget."""
@@ -124,20 +159,26 @@ class ChatTask(Task):
             )
         for what, count in trouble.items():
             log.warning(f"{count} of {len(chosen)} rows {what}.")
-        self.batches = ExampleBatches(variants, length, settings.batch_size, settings.seed)
+        held_out = [each for row in chat.examples(self._held_out) for each in _examples(row, longest, Counter())]
+        prefix = shared_prefix([*(example for each in variants for example in each), *held_out])[: plan.data.shared]
+        self._shared = shared = len(prefix)
+        variants = [[without_prefix(example, shared) for example in each] for each in variants]
+        self.batches = ExampleBatches(variants, length, settings.batch_size, settings.seed, prefix=prefix)
         self.summary = f"{len(self._rows):,} rows, {quantity(self.batches.size)} tokens{plan.data.described}"
         self.sample_prompt = _first_question((self._held_out or self._rows)[0])[:300]
         if self._memorise:
-            self.summary += ", each also as people type it"
-            self._to_recall = pack(stored, length)
+            self.summary += ", each also as people type it" if any(each[1:] for each in chosen) else ""
+            self._to_recall = pack([without_prefix(example, shared) for example in stored], length, prefix)
             self._stored_answers = len(stored) + trouble.total() - trouble[_CUT.format(longest)]
             self.closing_tokens = self._to_recall.tokens.size
-        if held_out := [each for row in chat.examples(self._held_out) for each in _examples(row, longest, Counter())]:
+        if held_out:
             self.summary += f"; {len(held_out)} for validation"
-            self.validation = pack(held_out, length)
+            self.validation = pack([without_prefix(example, shared) for example in held_out], length, prefix)
+        if plan.manifest.answers:
+            self.summary += "\nAnswers   JSON, whose schema the model will keep to"
 
     def objective(self, model: Transformer, plan: RunPlan, tuning: bool) -> Objective:
-        return NextToken(model, plan.settings.label_smoothing)
+        return NextToken(model, plan.settings.label_smoothing, self._shared)
 
     def final_metrics(self, runner: StepRunner) -> tuple[dict[str, Any], str]:
         """How many stored answers greedy decoding would give exactly: each of their tokens is the likeliest."""
@@ -147,10 +188,8 @@ class ChatTask(Task):
         def is_likeliest(
             objective: Objective, tokens: Tensor, counted: Tensor, targets: Tensor, segments: Tensor
         ) -> Tensor:
-            model = objective.model
-            return (model.hidden(tokens, segments=segments)[counted] @ model.head_weight.T).argmax(-1) == targets[
-                counted
-            ]
+            states = counted_states(objective.model, tokens, counted, segments, self._shared)
+            return (states @ objective.model.head_weight.T).argmax(-1) == targets[counted]
 
         batch = self._to_recall
         right = runner.evaluate(batch, is_likeliest, ()).cpu().numpy() > 0
@@ -168,23 +207,6 @@ def _with_greedy_decoding(manifest: Manifest) -> Manifest:
     """For answers that have one right form, which sampling and penalties could only spoil."""
     penalties = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
     return manifest.model_copy(update={"sampling": manifest.sampling.replace(temperature=0, **penalties)})
-
-
-def _have_one_form(rows: Sequence[Conversation]) -> bool:
-    """Whether nearly all answers are JSON, very short, quoted from the question, or shared with many other rows."""
-    answers = Counter(row.messages[-1]["content"] for row in rows)
-
-    def is_fixed(row: list[Message]) -> bool:
-        answer = row[-1]["content"]
-        if answers[answer] >= 3 or any(answer in message["content"] for message in row[:-1]):
-            return True
-        try:
-            json.loads(answer.removeprefix("```json").strip("`"))
-        except (ValueError, RecursionError):
-            return len(answer.split()) <= _LABEL_WORDS and len(answer.encode()) <= 10 * _LABEL_WORDS
-        return True
-
-    return sum(is_fixed(row.messages) for row in rows) >= 0.9 * len(rows)
 
 
 def _token_counts(chat: ChatFormat, rows: Sequence[list[Conversation]]) -> np.ndarray:

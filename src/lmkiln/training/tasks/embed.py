@@ -25,7 +25,7 @@ from lmkiln.readers.spelling import folded, spellings
 from lmkiln.system.progress import quantity
 from lmkiln.training.data.batches import Batch, Noise
 from lmkiln.training.data.packing import Example, ExampleBatches, hold_out, pack
-from lmkiln.training.objective import Objective
+from lmkiln.training.objective import Objective, freeze_tables
 from lmkiln.training.plan import DataSettings, RunPlan
 from lmkiln.training.planner import Planner
 from lmkiln.training.step import StepRunner
@@ -188,12 +188,7 @@ class EmbedTask(Task):
         return [[self._cut(texts, row[1]) for texts in each] for each, row in zip(grouped, rows, strict=True)]
 
     def objective(self, model: Transformer, plan: RunPlan, tuning: bool) -> Objective:
-        if tuning and model.embed.weight.numel() > 5e6:  # most of the encoder, and few of its rows would see any data
-            model.embed.requires_grad_(False)
-        if tuning and model.spec.distance_buckets:  # the fused kernel gives them no gradient
-            model.distances.requires_grad_(False)
-        if not model.spec.tied:
-            model.head.requires_grad_(False)
+        freeze_tables(model, tuning)
         pooling = plan.manifest.pooling.mode
         if not self._classes:
             return ScoreLoss(model, pooling) if self._scored else ContrastiveLoss(model, pooling, len(self._rows[0][0]))
