@@ -1,10 +1,13 @@
-"""LoRA on SmolLM2-135M beside transformers with peft: tokens a second, padding not counted.
+"""LoRA on SmolLM2-135M: the loss on held-out answers after a budget, and how long peft takes to match it.
 
-python bench/lora.py SHEET [--time 90s]
+python bench/lora.py TRAIN HELD_OUT [--time 60s] [--peft-lr 0.001] [--peft-times 2.5 5]
 """
 
 import argparse
-import json
+import math
+import resource
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -15,60 +18,69 @@ import torch
 import transformers
 
 import lmkiln
-from lmkiln.core.chat import ChatFormat
+from lmkiln.evaluation.likelihood import likelihood, scored_answers
+from lmkiln.nn.devices import fast_precision
 from lmkiln.readers.layouts.conversations import read_conversations
 from lmkiln.readers.sources import Source
-from lmkiln.training.data.packing import Example, pack
+from lmkiln.training.settings import parse_time
 
-MODEL, RANK = "HuggingFaceTB/SmolLM2-135M-Instruct", 16
+MODEL, RANK, ROWS = "HuggingFaceTB/SmolLM2-135M-Instruct", 16, 4
 
 
-def peft_speed(examples, bfloat16, seconds):
-    """Batches of four rows of like length, so that little is padding."""
+def held_out_loss(folder, data):
+    model = lmkiln.load(folder)
+    return math.log(likelihood(model, scored_answers(model, read_conversations(Source.find(data))))["perplexity"])
+
+
+def tune_with_peft(data, out, seconds, rate):
+    """The budget is all for steps. A batch has rows of like length, and the rate falls as ours does."""
+    chat, bfloat16 = lmkiln.load(MODEL).chat_format, fast_precision(torch.device("cpu")) == "bf16"
+    examples = sorted(
+        (each for row in chat.examples(read_conversations(Source.find(data))) for each in row),
+        key=lambda each: len(each.tokens),
+    )
+    examples = [each for each in examples if len(each.tokens) <= 1024]  # trl's default limit
     base = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16 if bfloat16 else torch.float32)
-    model = peft.get_peft_model(base, peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")).train()
-    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 1e-3)
-    ordered, spans = sorted(examples, key=lambda example: len(example[0])), []
-    for first in np.random.default_rng(0).integers(len(ordered) - 4, size=1000):
-        start, rows = time.perf_counter(), ordered[first : first + 4]
+    settings = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear", task_type="CAUSAL_LM")
+    model = peft.get_peft_model(base, settings).train()
+    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], weight_decay=0)
+    start = time.perf_counter()
+    for step, first in enumerate(np.random.default_rng(0).permutation(len(examples) // ROWS) * ROWS):
+        if (progress := (time.perf_counter() - start) / seconds) >= 1:
+            break
+        optimizer.param_groups[0]["lr"] = rate * min(1, (step + 1) / 5) * min(1, (1 - progress) / 0.7)
         tokens, learnt = (
-            torch.nn.utils.rnn.pad_sequence([torch.tensor(row[side]) for row in rows], True) for side in (0, 1)
+            torch.nn.utils.rnn.pad_sequence([torch.tensor(row[side]) for row in examples[first : first + ROWS]], True)
+            for side in (0, 1)
         )
         with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
             model(tokens, labels=tokens.masked_fill(~learnt, -100)).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        spans.append((sum(len(row[0]) for row in rows), time.perf_counter() - start))
-        tokens_read, spent = np.sum(spans[1:] or [(0, 0)], axis=0)
-        if spent > seconds:
-            break
-    return tokens_read / spent
+    model.save_pretrained(out)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("sheet")
-    parser.add_argument("--time", default="90s")
+    parser.add_argument("train")
+    parser.add_argument("held_out")
+    parser.add_argument("--time", default="60s")
+    parser.add_argument("--peft-lr", type=float, default=1e-3)
+    parser.add_argument("--peft-times", type=float, nargs="*", default=[2.5, 5], help="multiples of our budget")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        model = lmkiln.train(options.sheet, Path(folder, "model"), base=MODEL, lora=RANK, time=options.time)
-        records = [json.loads(line) for line in Path(folder, "model", "metrics.jsonl").read_text("utf-8").splitlines()]
-    training, chat = model.checkpoint.manifest.training, ChatFormat(model.tokenizer)
-    length, result = training["settings"]["sequence_length"], training["result"]
-    examples = [each for row in chat.examples(read_conversations(Source.find(options.sheet))) for each in row]
-    examples = [(ids[:length], learnt[:length]) for ids, learnt in examples if any(learnt[:length])]
-    packed = pack([Example(np.array(ids), np.full(len(ids), True), {}) for ids, _ in examples], length)
-    ours = (
-        np.median([record["tokens_per_second"] for record in records if "loss" in record])
-        * packed.terms
-        / packed.tokens.size
-    )
-    print(
-        f"held-out answer loss {result['first_val_loss']:.3f} -> {result['val_loss']:.3f} in {result['seconds']:.0f} s"
-    )
-    for name, bfloat16 in (("float32", False), ("bfloat16", True)):
-        theirs = peft_speed(examples, bfloat16, 15)
-        print(f"lmkiln {ours:,.0f} tokens/s; peft in {name} {theirs:,.0f}: {ours / theirs:.2f}x")
+        flags = ["--out", ours := Path(folder, "ours"), "--from", MODEL, "--lora", str(RANK), "--time", options.time]
+        command = [sys.executable, "-m", "lmkiln", "train", options.train, *flags]
+        subprocess.run(command, check=True, capture_output=True)
+        peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e6 * 1.024
+        print(f"untuned {held_out_loss(MODEL, options.held_out):.4f}")
+        print(f"lmkiln in {options.time}: {held_out_loss(ours, options.held_out):.4f}, peak {peak:.2f} GB", flush=True)
+        for times in options.peft_times:
+            tune_with_peft(
+                options.train, theirs := Path(folder, str(times)), times * parse_time(options.time), options.peft_lr
+            )
+            print(f"peft in {times:g} times as long: {held_out_loss(theirs, options.held_out):.4f}", flush=True)
 
 
 if __name__ == "__main__":

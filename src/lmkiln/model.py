@@ -100,13 +100,23 @@ class Model:
         several = isinstance(messages, list | tuple) and bool(messages) and not isinstance(messages[0], Mapping)
         if several and stream:
             raise UserError("Only one chat at a time can be streamed.")
-        requests, notes = self.chat_requests(messages if several else [messages], options)
+        chats = messages if several else [messages]
+        if stream:
+            return Stream(self.scheduler, self._noted_requests(chats, options)[0])
+        drafts: list[Generation | None] = [None] * len(chats)
+        if self.maker.may_draft(options):
+            free = complete(self.scheduler, self._noted_requests(chats, options | {"schema": False}))
+            drafts = list(map(self.maker.finished_draft, chats, free))
+        left = [chat for chat, draft in zip(chats, drafts, strict=True) if draft is None]
+        held = iter(complete(self.scheduler, self._noted_requests(left, options)) if left else ())
+        results = [draft or next(held) for draft in drafts]
+        return results if several else results[0]
+
+    def _noted_requests(self, chats: Sequence[Messages], options: ChatOptions) -> list[Request]:
+        requests, notes = self.chat_requests(chats, options)
         for note in notes:
             log.warning(note)
-        if stream:
-            return Stream(self.scheduler, requests[0])
-        results = complete(self.scheduler, requests)
-        return results if several else results[0]
+        return requests
 
     def chat_requests(self, chats: Sequence[Messages], options: ChatOptions) -> tuple[list[Request], list[str]]:
         """With notes on any tools that will not be called."""

@@ -8,6 +8,7 @@ import random
 import jsonschema
 import numpy as np
 import pytest
+from helpers import tiny_tokenizer
 from saved_files import delimited, written
 from servers import answer, serving
 
@@ -16,6 +17,9 @@ from lmkiln import UserError
 from lmkiln.core.answers import Fields, SpanField
 from lmkiln.core.chat import Conversation
 from lmkiln.core.spans import occurrences
+from lmkiln.engine.constraints import GrammarCompiler
+from lmkiln.engine.grammars.lark import Rules
+from lmkiln.engine.grammars.learnt import LearntRules, fits
 from lmkiln.engine.span_search import SpanSearch, _spans
 from lmkiln.evaluation import prediction
 from lmkiln.evaluation.fields import Outcome, measure_answers
@@ -137,9 +141,35 @@ def test_a_model_that_writes_keeps_to_its_schema_and_its_spans(tmp_path):
     for text, reply in finished:
         jsonschema.validate(fields := reply.parsed, model.schema)
         assert all(occurrences(str(span), text) for span in (fields["count"], fields["to"]["name"], *fields["things"]))
+    known = [text for text, _ in rows[:40]]
+    assert [reply.text for reply in model.chat(known)] == ["".join(model.chat(text, stream=True)) for text in known]
     assert model.chat(texts[0], schema=False).parsed is None
     lmkiln.export(model, tmp_path / "hf", format="hf")
     assert lmkiln.load(tmp_path / "hf").chat(texts[0]).text == model.chat(texts[0]).text
+
+
+def test_the_quick_check_agrees_with_the_grammar():
+    (text, fields), tokenizer = (rows := orders(300))[5], tiny_tokenizer()
+    answers, rules = infer_answers(conversations(rows), exact=True), Rules({})
+    grammar = rules.grammar(LearntRules(rules, answers, text).value(answers.json_schema))
+    compiler, verdicts = GrammarCompiler(tokenizer, tokenizer.size), []
+    changes = [
+        {},
+        {"things": ["boxes"]},
+        {"things": ["box"]},
+        {"things": [""]},
+        {"things": ["boxes "]},
+        {"count": 9999},
+    ]
+    for value in [
+        *(fields | each for each in [*changes, {"rushed": 1}, {"more": 1}]),
+        dict(reversed(fields.items())),
+        {},
+    ]:
+        constraint, reply = compiler.constraint(grammar), json.dumps(value, ensure_ascii=False)
+        verdicts.append(all(map(constraint.accept, tokenizer.encode(reply))) and constraint.exhausted())
+        assert fits(answers, reply, text) == verdicts[-1], reply
+    assert verdicts == [True, True] + [False] * 8
 
 
 def test_the_measures_by_hand():

@@ -19,6 +19,6 @@ def merged(base: Weights, trained: Mapping[str, np.ndarray]) -> Weights:
             change: np.ndarray = (np.float32(SCALE) * trained[f"{module}.up"]) @ trained[f"{module}.down"]
             change += base[name]
             return change
-        return trained[name] if name in trained else base[name]
+        return trained[name] if name in trained else base.read(name)
 
     return Weights(base.shapes, read)

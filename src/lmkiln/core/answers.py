@@ -1,5 +1,6 @@
 """The form of a model's answers, where they were JSON in its training data."""
 
+import json
 from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, model_validator
@@ -12,6 +13,7 @@ Path = tuple[str, ...]
 Schema = dict[str, Any]
 OMITTED: Any = ...  # a field's value when its key is left out
 TAGS_PER_SPAN = 4  # for its first unit, one inside, its last, and its only one
+_TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
 
 
 class SpanField(NamedTuple):
@@ -47,6 +49,14 @@ class Fields(NamedTuple):
     @property
     def size(self) -> int:
         return self.tags + sum(len(field.values) for field in self.classes)
+
+
+def type_of(value: Any) -> str:
+    return _TYPES.get(type(value), "object")
+
+
+def span_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def types_of(schema: Schema) -> tuple[str, ...]:

@@ -175,8 +175,14 @@ class Checkpoint:
     def fingerprint(self) -> str:
         """Of the weights and the vocabulary, wherever they lie. Saved runs hold it, so it is part of their format."""
         state = xxhash.xxh3_128(json.dumps(sorted(self.tokenizer.backend.get_vocab().items())).encode())
+        known = (self.weights.identity, self.spec, state.hexdigest(), storage.source_code("formats"))
+        path = storage.cache_path("weights", f"{storage.digest(known)}.fingerprint") if known[0] else None
+        if path and storage.is_cached(path):
+            return storage.read_cached(path).decode()
         for name in sorted(self.weights):
             state.update(np.ascontiguousarray(self.weights[name]).data)
+        if path:
+            storage.write_cached(path, state.hexdigest().encode())
         return state.hexdigest()
 
 

@@ -15,6 +15,7 @@ from lmkiln.core.spec import Spec
 from lmkiln.errors import UserError, reading
 
 _READ_WHOLE_BYTES = 64 << 20  # a larger file is read a tensor at a time, so that it is never in memory twice
+_WRITTEN_VALUES = 1 << 20  # at a time
 
 
 def real_dtype(name: str) -> np.dtype[Any]:
@@ -110,7 +111,9 @@ def stream_safetensors(file: IO[bytes], weights: Weights) -> None:
     text += b" " * (-len(text) % 8)
     file.write(len(text).to_bytes(8, "little") + text)
     for name in weights:
-        file.write(np.ascontiguousarray(weights[name], "<f4").data)
+        values = weights.read(name).ravel()
+        for start in range(0, len(values), _WRITTEN_VALUES):
+            file.write(values[start : start + _WRITTEN_VALUES].astype("<f4", copy=False).data)
 
 
 def _reader(path: Path, identity: str, names: Sequence[str]) -> Callable[[str], np.ndarray]:

@@ -38,8 +38,8 @@ class GrammarError(UserError):
 
 
 class GrammarConstraint:
-    def __init__(self, matcher: Any, loose: bool) -> None:
-        self._matcher, self.loose = matcher, loose
+    def __init__(self, matcher: Any, loose: bool, forces: bool) -> None:
+        self._matcher, self.loose, self._forces = matcher, loose, forces
 
     def _check(self) -> None:
         if self._matcher.is_error():
@@ -54,7 +54,7 @@ class GrammarConstraint:
         return bool(self._matcher.try_consume_tokens([token]))
 
     def forced(self) -> Sequence[int]:
-        tokens: list[int] = self._matcher.compute_ff_tokens()
+        tokens: list[int] = self._matcher.compute_ff_tokens() if self._forces else []
         return tokens
 
     def exhausted(self) -> bool:
@@ -109,9 +109,14 @@ class GrammarCompiler:
     def check(self, grammar: str) -> None:
         on_large_stack(lambda: self._compile(grammar))
 
-    def constraint(self, grammar: str, loose: bool = False, reused: bool = True) -> GrammarConstraint:
-        """A grammar that is `reused` is compiled only once. Any other must be shallow."""
-        return GrammarConstraint(self._kept(grammar).deep_copy() if reused else self._compile(grammar), loose)
+    def constraint(
+        self, grammar: str, loose: bool = False, reused: bool = True, forces: bool = True
+    ) -> GrammarConstraint:
+        """A grammar that is `reused` is compiled only once. Any other must be shallow.
+
+        Unless it `forces`, a model may spell fixed text in any tokens, and writes each of them itself.
+        """
+        return GrammarConstraint(self._kept(grammar).deep_copy() if reused else self._compile(grammar), loose, forces)
 
 
 class _Vocabulary(NamedTuple):

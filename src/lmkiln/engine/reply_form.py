@@ -27,7 +27,8 @@ class Format(NamedTuple):
     noun: str  # for a message
     rule: Callable[[Rules], str]  # adds what it needs, and returns a rule's name
     parse: Callable[[str], Any]
-    reused: bool = True  # see `GrammarCompiler.constraint`
+    reused: bool = True  # see `GrammarCompiler.constraint` for these two
+    forces: bool = True
 
 
 def checked_format(schema: Any, regex: Any, choices: Any) -> Format | None:
@@ -83,7 +84,9 @@ class FormMaker:
 
     def _constraint(self, grammar: str, format: Format | None) -> Constraint:
         try:
-            return self._compiler.constraint(grammar, format is None, format is None or format.reused)
+            if format is None:
+                return self._compiler.constraint(grammar, loose=True)
+            return self._compiler.constraint(grammar, False, format.reused, format.forces)
         except GrammarError as error:
             raise UserError(f"The {format.noun if format else 'tools'} cannot be enforced: {error}.") from None
 

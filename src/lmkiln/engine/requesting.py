@@ -5,6 +5,7 @@ import logging
 import operator
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -17,7 +18,7 @@ from lmkiln.core.executor import Chunk, check_chunk
 from lmkiln.core.sampling import MOST_TOKENS
 from lmkiln.core.tokenizer import TextStream
 from lmkiln.core.tools import Tools, checked_tools
-from lmkiln.engine.grammars.learnt import LearntRules, has_spans
+from lmkiln.engine.grammars.learnt import LearntRules, fits, has_spans
 from lmkiln.engine.options import (
     DEFAULT_MAX_TOKENS,
     MOST_LOGPROBS,
@@ -29,7 +30,7 @@ from lmkiln.engine.options import (
 )
 from lmkiln.engine.proposers import PromptLookup
 from lmkiln.engine.reply_form import Format, FormMaker, checked_format
-from lmkiln.engine.request import Request
+from lmkiln.engine.request import Generation, Request
 from lmkiln.engine.sampler import Sampler, Workspace
 from lmkiln.engine.stopping import StopFilter
 from lmkiln.errors import UserError, unknown
@@ -39,6 +40,9 @@ log = logging.getLogger(__name__)
 Prompt = str | Sequence[int] | np.ndarray
 Messages = str | Sequence[Mapping[str, Any]]
 
+_QUICKER_THAN_A_GRAMMAR = (
+    20_000_000  # parameters; a smaller model writes a reply in less time than one takes to compile
+)
 _LEAST_REPLY = 16  # tokens; tools that leave less of the context than this do not fit
 
 
@@ -116,15 +120,39 @@ class RequestMaker:
         return question_of(history[-1:] if self.dialect.chat.single_question else history)
 
     @cached_property
+    def _is_quick(self) -> bool:
+        return self._spec.num_parameters() < _QUICKER_THAN_A_GRAMMAR
+
+    def may_draft(self, options: ChatOptions) -> bool:
+        """Whether to write replies freely, and only those again that miss the model's own schema.
+
+        That gives the same text: a greedy reply that fits was never steered.
+        """
+        if self._manifest.answers is None or self._manifest.extracts or not self._is_quick:
+            return False
+        temperature = options.get("temperature")
+        greedy = (self._manifest.sampling.temperature if temperature is None else temperature) == 0
+        plain = all(options.get(name) is None for name in ("schema", "regex", "choices", "stop", "tools"))
+        return greedy and plain and not options.get("ignore_eos") and not self._manifest.stopping.stop
+
+    def finished_draft(self, messages: Messages, draft: Generation) -> Generation | None:
+        assert self._manifest.answers is not None
+        question = self._question(checked_messages(messages))
+        if draft.finish_reason == "stop" and not draft.reasoning and fits(self._manifest.answers, draft.text, question):
+            return replace(draft, parsed=json.loads(draft.text))
+        return None
+
+    @cached_property
     def _learnt_format(self) -> Callable[[str], Format | None]:
         if (answers := self._manifest.answers) is None:
             return lambda question: None
-        reused = not has_spans(answers)
+        reused, forces = not has_spans(answers), not self._is_quick
         return lambda question: Format(
             "model's own schema",
             lambda rules: LearntRules(rules, answers, question).value(answers.json_schema),
             json.loads,
             reused,
+            forces,
         )
 
     def requests(self, prompts: Iterable[Prompt | ChatPrompt], options: GenerationOptions) -> list[Request]:

@@ -138,6 +138,8 @@ class Transformer(nn.Module):
         if segments is not None and cache is not None:
             raise UserError("Packed segments cannot be read on top of a cache.")
         x: Tensor = self.embed(tokens) if embeddings is None else embeddings
+        if self.frozen_head is not None:  # its table may be in 16 bits
+            x = x.float()
         time = x.shape[1]
         slots = torch.arange(time, device=x.device)[None] if cache is None else cache.slots(time)
         context = Context(self.spec.causal, slots, [], segments, cache, trace, shared=shared)

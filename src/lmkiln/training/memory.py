@@ -56,4 +56,6 @@ def fit_batch(
     fitting = min(batch_size, int(room * longest / length // needed))
     if machine.device == "cpu":
         fitting = min(fitting, max(1, _CACHED_TOKENS * machine.threads // workers // length))
+    if chosen.get("kept_tokens"):
+        fitting = min(fitting, max(1, chosen["kept_tokens"] // length))
     return {"micro_batch_size": fitting, "recompute": recompute, "workers": workers, "precision": machine.precision}

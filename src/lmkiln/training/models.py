@@ -53,6 +53,8 @@ def starting_model(plan: RunPlan, base: Checkpoint | None, plugin: Parts | None,
         matrices = int8_matrices(weights, names + head, plan.sources["base"], settings.precision)
     model = Transformer.from_weights(spec, weights, plugin, without=() if plugin else names).requires_grad_(False)
     model.frozen_head = matrices.get(spec.head_name)
+    if model.frozen_head and settings.precision == "bf16":
+        model.embed.bfloat16()
     generator, dtype = torch.Generator().manual_seed(settings.seed), DTYPES[settings.precision]
     for name, linear in list(model.layers.named_modules(prefix="layers")):
         if isinstance(linear, nn.Linear):

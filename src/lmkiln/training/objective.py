@@ -4,8 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from lmkiln.core.spec import IGNORED
+from lmkiln.jit.abi import round_up
 from lmkiln.nn import Transformer
 from lmkiln.nn.loss import head_loss
+
+_LENGTH_STEP = 32  # torch prepares its matrix products anew for each shape, and keeps them all
 
 
 class Objective(nn.Module):
@@ -55,7 +58,8 @@ def counted_states(model: Transformer, tokens: Tensor, counted: Tensor, segments
     """(counted, width). The padding after the last of them is not read."""
     end = tokens.shape[1]
     if not torch.compiler.is_compiling():
-        end = max(shared + 1, int((counted.any(0) * torch.arange(1, end + 1, device=tokens.device)).max()))
+        last = int((counted.any(0) * torch.arange(1, end + 1, device=tokens.device)).max())
+        end = round_up(max(shared + 1, last), _LENGTH_STEP)
     return model.hidden(tokens[:, :end], segments=segments[:, :end], shared=shared)[counted[:, :end]]
 
 

@@ -32,6 +32,8 @@ _START_SECONDS = 3.5  # for importing torch and preparing a small corpus
 _COMPILE_SECONDS = 45.0  # about what torch.compile takes the first time
 _SHARE_OF_PEAK = {"cpu": 0.55, "gpu": 0.25}  # that a step's arithmetic reaches, of a plain matrix product's speed
 _MUON_LR = 0.015
+# For a LoRA run that cannot read its data once; chosen with bench/lora.py. The second of each is for a narrow job.
+_LORA_RATES, _ADAPTED_SHARES = (6e-4, 3e-3), (2 / 3, 1 / 2)
 PRETRAINED_SIZE = 10_000_000  # from here on, a model that is tuned has more to lose than to learn
 
 
@@ -100,6 +102,7 @@ class Planner:
     def _takes_int8(self, spec: Spec) -> bool:
         """A small model's products are too short to gain by it."""
         plain = self.has_plugin or self.train.get("compile") or self.machine.precision == "f16"
+        plain = plain or not self.lora or self.machine.device != "cpu"
         return not plain and spec.num_parameters() > PRETRAINED_SIZE and current_target().name != "generic"
 
     def spec(self, data_bytes: int, tokenizer: Tokenizer, **defaults: Any) -> Spec:
@@ -169,12 +172,14 @@ class Planner:
         data_tokens: int,
         most_epochs: float | None = None,
         longest: int = 0,
+        narrow: bool = False,
         **defaults: Any,
     ) -> TrainSettings:
         """The more often the data will be seen, the harder the model is kept from memorising it.
 
         A timed run ends after `most_epochs`, by default as many as still teach a model anything.
         `longest` is the most tokens in an example, where a few are longer than the sequences.
+        A `narrow` job has answers of one right form.
         """
         tuning, pretrained = self.base is not None, self._is_pretrained(spec)
         length = self.length(spec)
@@ -197,8 +202,10 @@ class Planner:
         epochs = steps / epoch_steps
         if pretrained:
             lr = 1e-3 if self.lora else round(0.06 / spec.width, 6)
-            if self.lora and self.machine.device == "cpu":
-                chosen |= {"frozen": "int8" if self._takes_int8(spec) else "float"}
+            if self._takes_int8(spec):
+                chosen |= {"frozen": "int8", "kept_tokens": length}
+                if epochs < 1 and spec.causal:
+                    lr, chosen["lora_layers"] = _LORA_RATES[narrow], ceil(_ADAPTED_SHARES[narrow] * spec.layers)
             chosen |= {"optimizer": "adamw", "lr": lr, "adam_lr": lr, "warmup_steps": min(20, steps // 20)}
         else:
             adamw, gentleness = self.train.get("optimizer") == "adamw", 0.3 if tuning else 1.0

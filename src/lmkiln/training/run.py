@@ -35,7 +35,7 @@ from lmkiln.training.state import PICTURE, RunFolder, Saved
 from lmkiln.training.step import give_memory_back
 from lmkiln.training.task import Task
 from lmkiln.training.tasks import learns_preferences, task_class, task_for, task_names
-from lmkiln.training.trainer import Trainer
+from lmkiln.training.trainer import SAVE_SECONDS, Trainer
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +43,7 @@ _READING_SHARE = 0.4  # of a time budget, at most
 # What is set aside for the run's end, as the CPU of docs/benchmarks.md needs it.
 _PICTURE_SECONDS = 0.25
 _SAMPLE_SECONDS_PER_PARAMETER = 1.5e-8
+_SAVING_SECONDS_PER_PARAMETER = 1.3e-8
 _MEMORY_ADVICE = "The last checkpoint is kept: go on with --resume and a lower --train.micro_batch_size."
 
 
@@ -120,7 +121,7 @@ class _TrainCommand:
         moved = {} if plan.device == self.device.type else {"precision": self.precision}
         plan = plan.replace(settings=plan.settings.model_copy(update=moved | adjusted))
         task.prepare(plan)
-        if with_sample and task.sample_prompt is not None:
+        if with_sample and task.sample_prompt is not None and not task.to_measure:
             sampler_library()  # compiles beside the run, if need be
             closing_seconds += plan.spec.num_parameters() * _SAMPLE_SECONDS_PER_PARAMETER
         # A forward pass costs under half of a training step.
@@ -130,7 +131,10 @@ class _TrainCommand:
         if task.to_measure and not self.plugin:
             library("lmkiln.cpu.kernels", REALS["int8"])  # these two also compile beside the run
             sampler_library()
-        checks = 8 if plan.planned_tokens > plan.spec.num_parameters() / 20 else 2  # saving a large model takes seconds
+        checks = 8
+        if plan.planned_tokens <= plan.spec.num_parameters() / 20:  # saving a large model takes seconds
+            checks = 1 if (plan.settings.seconds or SAVE_SECONDS) < SAVE_SECONDS else 2
+            closing_seconds += plan.spec.num_parameters() * _SAVING_SECONDS_PER_PARAMETER * (checks == 1)
         with memory_advice(_MEMORY_ADVICE):
             trainer = Trainer(
                 task, plan, self.folder, self.device, self.threads, self.world, checks, self.base, self.plugin

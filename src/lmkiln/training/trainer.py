@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 _RECORDS = 100  # points on the curve of the training loss
 _VALIDATION_SHARE = 0.05  # tokens validated on, for each token trained on
-_SAVE_SECONDS = 120  # the most work that a kill can cost
+SAVE_SECONDS = 120  # the most work that a kill can cost
 _PATIENCE = 2  # checks without a gain, before the run winds down; one alone may be noise
 _WIND_DOWN = 0.25  # more steps then, for the learning rate to fall in
 
@@ -111,7 +111,7 @@ class Trainer:
                 runner.update(state.step + 1, warmup * min(1.0, (1 - state.progress) / (settings.cooldown or 1e-9)))
                 state.step, state.tokens = state.step + 1, state.tokens + batch.tokens.size
 
-                before, overdue = state.progress, time.monotonic() - self._saved_at > _SAVE_SECONDS
+                before, overdue = state.progress, time.monotonic() - self._saved_at > SAVE_SECONDS
                 state.progress, stop, save = runner.world.greatest(self._progress(), interrupted.is_set(), overdue)
                 if int(state.progress * _RECORDS) > int(before * _RECORDS) or len(self._losses) >= 50 or stop or save:
                     self._record()

@@ -3,9 +3,10 @@
 import json
 import re
 from collections.abc import Callable
+from typing import Any
 
-from lmkiln.core.answers import ANY_ORDER, SPAN, Answers, Schema, types_of
-from lmkiln.core.spans import UNIT
+from lmkiln.core.answers import ANY_ORDER, SPAN, Answers, Schema, span_text, type_of, types_of
+from lmkiln.core.spans import UNIT, occurrences
 from lmkiln.engine.grammars.lark import Rules, quoted
 
 _MOST_UNITS = 2000  # a longer input would take llguidance past its limits, so its spans are not checked
@@ -22,6 +23,38 @@ _SCALARS = {
 
 def has_spans(answers: Answers) -> bool:
     return f'"{SPAN}": true' in json.dumps(answers.json_schema)
+
+
+def fits(answers: Answers, text: str, question: str) -> bool:
+    """Whether the grammar would take this reply. Checking it is many times quicker than compiling that."""
+    try:
+        value = json.loads(text)
+        written = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=answers.separators)
+    except (ValueError, RecursionError):
+        return False
+    return written == text and _fits(answers.json_schema, value, question)
+
+
+def _fits(schema: Schema, value: Any, question: str) -> bool:
+    types, kind = types_of(schema), type_of(value)
+    if types and kind not in types and not (kind == "integer" and "number" in types):
+        return False
+    if "enum" in schema:
+        return any(each == value and type(each) is type(value) for each in schema["enum"])
+    if schema.get(SPAN) and value is not None:
+        return bool(occurrences(span_text(value), question)) or (value == "" and not schema.get("minLength"))
+    if types and kind == "array":
+        return all("items" in schema and _fits(schema["items"], item, question) for item in value)
+    if not types or kind != "object":
+        return True
+    if (properties := schema.get("properties")) is None:
+        return all(_fits(schema["additionalProperties"], each, question) for each in value.values())
+    return (
+        value.keys() <= properties.keys()
+        and all(name in value for name in schema["required"])
+        and (schema.get(ANY_ORDER) or list(value) == [name for name in properties if name in value])
+        and all(_fits(properties[name], each, question) for name, each in value.items())
+    )
 
 
 class LearntRules:
@@ -53,9 +86,15 @@ class LearntRules:
         if schema.get(SPAN) and kind != "null" and (span := self._once("span", lambda _: self._span())):
             if kind == "string":
                 body = f'"\\"" {span}{"" if schema.get("minLength") else "?"} "\\""'
-            elif re.search("[0-9]", self._question):
-                body = f"{span} & {body}"
+            elif numbers := self._numbers(kind):
+                body = " | ".join(map(quoted, numbers))
         return self._once(body, self._rules.terminal)
+
+    def _numbers(self, kind: str) -> list[str]:
+        """Those that stand in the question. With none, any number has to do."""
+        found = re.finditer(r"(?<![0-9])(?=(-?(?:0|[1-9][0-9]{0,30}))(?![0-9])(\.[0-9]{1,30})?)", self._question)
+        forms = (text for each in found for text in (each[1], each[1] + (each[2] or "") * (kind == "number")))
+        return list(dict.fromkeys(forms))
 
     def _span(self) -> str:
         """A terminal for any span of the question, as JSON spells it, or "" if there is to be no such limit."""

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote
 
+from lmkiln.core.answers import type_of
+
 _TYPES = frozenset(("null", "boolean", "number", "string", "array", "object"))
-_TYPE_OF = {type(None): "null", bool: "boolean", int: "number", float: "number", str: "string", list: "array"}
 _MOST_BRANCHES = 200  # every pair is compared
 _MOST_PARTS = 50  # that are followed through $ref and allOf, which may go round in a circle
 
@@ -55,7 +56,7 @@ def _facts(root: Any, *schemas: Any, depth: int = 0) -> _Facts:
         facts.types &= _types(schema, root, depth)
         if (values := [schema["const"]] if "const" in schema else schema.get("enum")) is not None:
             facts.values = values
-            facts.types &= {_TYPE_OF.get(type(value), "object") for value in values}
+            facts.types &= {type_of(value).replace("integer", "number") for value in values}
         if isinstance(required := schema.get("required"), list):
             facts.required |= dict.fromkeys(required)
         facts.properties = schema.get("properties", {}) | facts.properties

@@ -9,7 +9,7 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from lmkiln.core.answers import ANY_ORDER, SPAN, Answers, Schema
+from lmkiln.core.answers import ANY_ORDER, SPAN, Answers, Schema, span_text, type_of
 from lmkiln.core.chat import Conversation, Message, question_of
 from lmkiln.core.spans import occurrences
 from lmkiln.evaluation.fields import parsed_answer
@@ -17,7 +17,6 @@ from lmkiln.evaluation.fields import parsed_answer
 log = logging.getLogger(__name__)
 
 SMALL_SHEET_ROWS = 1000  # up to here, every row is there to be learnt
-_TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
 _DEEPEST = 8  # below this, any JSON will do
 _MOST_VALUES, _MOST_PROPERTIES = 1000, 500
 # A set of values is taken for closed if under this share of them occurs only once. That share is the chance that the
@@ -76,14 +75,10 @@ def _is_closed(counts: Counter[Any], most: int) -> bool:
     return len(counts) <= most and total >= _FEWEST_REPEATS * len(counts) and singles <= _NOVELTY * total
 
 
-def span_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
-
-
 def _schema(samples: Sequence[Sample], strays: float, depth: int) -> Schema:
     if depth > _DEEPEST:
         return {}
-    types = {_TYPES.get(type(sample.value), "object") for sample in samples}
+    types = {type_of(sample.value) for sample in samples}
     types = types - {"integer"} if "number" in types else types
     schema: Schema = {"type": sorted(types) if len(types) > 1 else next(iter(types))}
     if "object" in types:

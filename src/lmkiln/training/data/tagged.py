@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lmkiln.core.answers import OMITTED, TAGS_PER_SPAN, Answers, Fields, Path, fields_of
+from lmkiln.core.answers import OMITTED, TAGS_PER_SPAN, Answers, Fields, Path, fields_of, span_text
 from lmkiln.core.chat import Conversation
 from lmkiln.core.spans import UNIT, occurrences
 from lmkiln.core.spec import IGNORED
@@ -16,7 +16,6 @@ from lmkiln.engine.span_search import FIRST, INSIDE, LAST, ONLY
 from lmkiln.engine.tagging import UnitEncoder
 from lmkiln.errors import UserError
 from lmkiln.evaluation.fields import parsed_answer
-from lmkiln.training.data.answers import span_text
 from lmkiln.training.data.batches import Batch, Noise
 from lmkiln.training.data.packing import EpochRows
 

@@ -34,7 +34,7 @@ from lmkiln.training.data.packing import Example, ExampleBatches, hold_out, pack
 from lmkiln.training.data.tagged import FEWEST_TO_EXTRACT
 from lmkiln.training.objective import NextToken, Objective, counted_states
 from lmkiln.training.plan import DataSettings, RunPlan
-from lmkiln.training.planner import Planner
+from lmkiln.training.planner import PRETRAINED_SIZE, Planner
 from lmkiln.training.step import StepRunner
 from lmkiln.training.task import Task
 from lmkiln.training.tasks.extract import ExtractTask
@@ -47,7 +47,7 @@ _CUT = "were cut to {} tokens"
 # In nats a token. Held-out answers that leave less than a coin's toss of doubt have one right form.
 _DETERMINED_LOSS = math.log(2)
 _LEAST_SHARED = 8  # tokens
-_TUNING_LENGTH = int(__import__("os").environ.get("TL", 384))
+_TUNING_LENGTH = 384  # enough for products to be bound by arithmetic
 _TURN_BYTES = 20  # about what a template adds to a message
 _LONGEST_NEW_CONTEXT = 8192  # that a model from scratch is given unasked: one stray row must not set its size
 
@@ -98,7 +98,8 @@ class ChatTask(Task):
         if planner.base is None:
             longest = min(longest, _LONGEST_NEW_CONTEXT)
         given, shared = planner.train.get("sequence_length"), self._shared_length(chat, planner)
-        if planner.base and not self._memorise and planner.machine.device == "cpu":
+        large = planner.base and planner.base.spec.num_parameters() > PRETRAINED_SIZE
+        if large and not self._memorise and planner.machine.device == "cpu":
             length = _TUNING_LENGTH  # the same for any data, since the activations take most of the memory
         length = max(length, round_up(min(4 * shared, shared + 512), 64))
         spec = planner.fixing(sequence_length=length).spec(sizing, tokenizer, context=longest)
@@ -112,7 +113,7 @@ class ChatTask(Task):
         if self._memorise:
             chosen |= {"weight_decay": 0.0, "keep": "last", "early_stop": False}
         epochs = _SHEET_EPOCHS["tuned" if planner.base else "new"] if self._memorise else None
-        settings = planner.settings(spec, tokens, epochs, longest, **chosen)
+        settings = planner.settings(spec, tokens, epochs, longest, self._one_form, **chosen)
         manifest = planner.manifest(spec, tokenizer).model_copy(update={"answers": self._answers})
         if self._answers:
             stopping = Stopping(max_tokens=max(DEFAULT_MAX_TOKENS, longest))

@@ -110,7 +110,12 @@ class EmbedTask(Task):
             longest = min(longest, given // parts)
         usual = min(longest, round_up(int(np.quantile(lengths, 0.999)), 32))
         planner = planner.fixing(sequence_length=max(128, usual * parts))
-        chosen = {"noise": 0.05 if planner.base else 0.2, "short_start": False, "keep": "last", "early_stop": False}
+        chosen: dict[str, Any] = {
+            "noise": 0.05 if planner.base else 0.2,
+            "short_start": False,
+            "keep": "last",
+            "early_stop": False,
+        }
         # Smoothing pushes all other classes equally far off. That erases what a trained model knows of their
         # likeness: on 150 intents with 1 to 5 wordings, top-1 went from 73% to 70% with it, and to 79% without.
         chosen |= {"label_smoothing": 0.1 if self._classes and not planner.base else 0.0}

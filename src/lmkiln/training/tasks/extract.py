@@ -38,6 +38,7 @@ _CLASS_WEIGHT = 2.0  # of a text's class, beside a token's tag
 _EXCHANGED = 0.5  # of the spans in an epoch, each for another text's: a model must then go by their context too
 _DECAY_SHARE = 0.25  # of a language model's weight decay, since the exchanges already hinder memorising
 _HEAD_SIZE = 32
+_TUNING_RATES = 3.0  # times those for an embedder, which has more to lose
 _TUNING_GAIN = 8.0  # on the logits, so that a new head learns at the low rate that suits a trained encoder
 
 
@@ -125,8 +126,11 @@ class ExtractTask(Task):
         chosen |= {"label_smoothing": 0.05, "beat_base": False}
         tokens = int(lengths.mean() * len(self._rows)) + 1
         settings = planner.settings(spec, tokens, 20 if planner.base else 150, **chosen)
-        if "weight_decay" not in planner.train:
-            settings = settings.model_copy(update={"weight_decay": _DECAY_SHARE * settings.weight_decay})
+        factors = {"weight_decay": _DECAY_SHARE}
+        if settings.optimizer == "adamw" and planner.base and not planner.lora:
+            factors |= dict.fromkeys(("lr", "adam_lr"), _TUNING_RATES)
+        scaled = {name: each * getattr(settings, name) for name, each in factors.items() if name not in planner.train}
+        settings = settings.model_copy(update=scaled)
         # It is shown no window that is longer than those it has learnt from.
         own = {"model": spec.replace(classes=answers.fields.size), "answers": answers}
         own["pooling"] = Pooling(max_tokens=planner.length(spec))
