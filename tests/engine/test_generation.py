@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -105,9 +106,10 @@ def test_a_long_prompt_does_not_hold_up_a_reply_and_a_closed_stream_leaves(count
 def test_the_end_marker_stops_a_reply():
     model = tiny_model()
     free = model.generate([7], max_tokens=20, **GREEDY)
-    model.tokenizer = Tokenizer.from_json(
+    tokenizer = Tokenizer.from_json(
         model.tokenizer.to_json(), model.tokenizer.special_tokens.model_copy(update={"ends": (free.tokens[0],)})
     )
+    model = type(model)(replace(model.checkpoint, tokenizer=tokenizer), model.runtime)
     ended = model.generate([7], max_tokens=20, temperature=0)
     assert (free.finish_reason, ended.finish_reason, ended.tokens, ended.text) == (
         "length",

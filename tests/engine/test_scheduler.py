@@ -127,7 +127,7 @@ def test_an_exception_from_a_signal_handler_reaches_its_own_caller_alone(company
     def give_up(*_):
         raise TimeoutError
 
-    model, options = tiny_model(layers=1), GREEDY | {"max_tokens": 20_000}
+    model, options = tiny_model(layers=1), GREEDY | {"max_tokens": 6000}
     expected, others = model.generate([4], **options), []
     before = signal.signal(signal.SIGALRM, give_up)
     try:

@@ -102,7 +102,7 @@ def test_attention_and_health(server, model):
     [
         ("completions", {"prompt": "a", "frequency_penalty": 2.5}, 400, "frequency_penalty"),
         ("completions", {"prompt": "a", "temprature": 1}, 400, "Did you mean temperature"),
-        ("completions", {"prompt": "a", "guided_regex": "a+"}, 400, "guided_regex"),
+        ("completions", {"prompt": "a", "guided_grammar": "a+"}, 400, "guided_grammar"),
         ("completions", {"prompt": "a", "min_tokens": 5}, 400, "min_tokens"),
         ("completions", {"prompt": "a", "logit_bias": {"300": 1}}, 400, "vocabulary"),
         ("completions", {"prompt": "a", "max_tokens": 10**6, "logprobs": 20}, 400, "log probabilities"),
@@ -118,7 +118,7 @@ def test_attention_and_health(server, model):
         ("completions", b"[" * 100_000, 400, "JSON"),
         ("completions", b" " * (5 << 20), 413, "4 MiB"),
         ("chat/completions", {"messages": []}, 400, "messages"),
-        ("chat/completions", {"messages": HELLO, "tools": [{"type": "function"}]}, 400, "tools"),
+        ("chat/completions", {"messages": HELLO, "tool_choice": "required"}, 400, "tool"),
         ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "image_url"),
         ("embeddings", {"input": ["a"] * 2049}, 400, "2048"),
         ("embeddings", {"input": "a", "dimensions": 3}, 400, "dimensions"),
