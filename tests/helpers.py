@@ -73,7 +73,7 @@ def specs(draw, widths=_WIDTHS, head_sizes=_HEAD_SIZES, **fixed):
         "norm": norm,
         "norm_bias": norm == "layer" and pick(True, False),
         "positions": positions,
-        "mlp": pick("swiglu", "gelu", "gelu_tanh", "relu2"),
+        "mlp": pick("swiglu", "geglu", "geglu_tanh", "gelu", "gelu_tanh", "relu2"),
         "mlp_width": draw(widths),
         "residual": pick(*RESIDUALS),
         "block_size": pick(1, 2, 3, 4),
@@ -81,7 +81,35 @@ def specs(draw, widths=_WIDTHS, head_sizes=_HEAD_SIZES, **fixed):
     flags = {name: pick(True, False) for name in ("qk_norm", "qkv_bias", "out_bias", "mlp_bias", "causal")}
     flags["qk_norm"] &= head_size > 1  # the norm of one number is its sign, which rounding can flip
     settings["distance_buckets"] = 0 if (flags | fixed)["causal"] else pick(0, 8, 32)
+    if not settings["distance_buckets"] and pick(True, False):
+        settings |= draw(_newer_parts(settings | flags | fixed))
     return Spec(**settings | flags | fixed)
+
+
+@st.composite
+def _newer_parts(draw, settings):
+    def pick(*choices):
+        return draw(st.sampled_from(choices))
+
+    kinds = st.sampled_from(["attention", "window", *["conv", "deltanet"] * settings["causal"]])
+    key_heads, turnable = pick(1, 2), settings["head_size"] // 2
+    return {
+        "mixers": draw(st.lists(kinds, min_size=1, max_size=settings["layers"])),
+        "window": pick(1, 5, 17, 64, 66),
+        "window_rotary_base": pick(None, 50.0),
+        "rotary_size": pick(None, 2 * draw(st.integers(1, turnable))) if turnable else None,
+        "unturned_layers": pick((), (0,)),
+        "attention_gate": pick("none", "head", "value"),
+        "output_norms": pick(True, False),
+        "conv_taps": pick(2, 3, 7),
+        "conv_bias": pick(True, False),
+        "deltanet_key_heads": key_heads,
+        "deltanet_heads": key_heads * pick(1, 3),
+        "deltanet_key_size": pick(7, 16, 35),
+        "deltanet_value_size": pick(9, 32, 41),
+        **{f"{name}_scale": pick(1.0, 0.5, 1.5) for name in ("embedding", "residual", "logit")},
+        "attention_scale": pick(None, 0.1),
+    }
 
 
 TEXT = "".join(f"The {a} {b} the {c}.\n" for a in ("fox", "dog", "café") for b in ("sees", "likes") for c in range(40))

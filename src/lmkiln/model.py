@@ -11,8 +11,10 @@ import numpy as np
 from lmkiln.core.chat import ChatFormat, ChatPrompt, checked_messages
 from lmkiln.core.checkpoint import Checkpoint
 from lmkiln.core.executor import Chunk, check_chunk
-from lmkiln.engine import embedding, scoring
+from lmkiln.engine import scoring
+from lmkiln.engine.embedding import Embedded
 from lmkiln.engine.options import ChatOptions, GenerationOptions, is_whole
+from lmkiln.engine.pooling import Pooler
 from lmkiln.engine.request import Answered, Generation, Request
 from lmkiln.engine.requesting import Messages, Prompt, RequestMaker, check_names
 from lmkiln.engine.runtime import Runtime
@@ -43,6 +45,7 @@ class Model:
         self.checkpoint, self.runtime = checkpoint, runtime
         self.name, self.spec, self.tokenizer = checkpoint.name, checkpoint.spec, checkpoint.tokenizer
         self.maker = RequestMaker(checkpoint, self.short_name, prompt_lookup)
+        self.pooler = Pooler(checkpoint, self.short_name, self.maker.prompt_tokens)
         self._prefix_cache, self._starting = prefix_cache, ForkSafeLock()
         self._scheduler: Scheduler | None = None
 
@@ -176,11 +179,11 @@ class Model:
         """(tokens, vocabulary) float32: row i scores the token after the first i + 1."""
         ids = self.prompt_tokens(tokens) if isinstance(tokens, str) else self.maker.checked_tokens(tokens)
         check_chunk(self.spec, Chunk(ids, None))
-        if not self.spec.causal:
+        if not self.checkpoint.manifest.writes:
             if not self.checkpoint.manifest.encoder_logits:
                 raise UserError(f"{self.name} is an encoder, and has no logits. Use `embed`.")
             (states,) = scoring.prefill(self.scheduler, ids, hidden=True)
-            return np.asarray(states @ self.checkpoint.weights[self.spec.head_name].T)
+            return np.asarray(states @ self.checkpoint.weights[self.spec.head_name].T * self.spec.logit_scale)
         logits, row = np.empty((len(ids), self.spec.output_vocab_size), np.float32), 0
         for rows in scoring.prefill(self.scheduler, ids):
             logits[row : row + len(rows)] = rows
@@ -212,15 +215,21 @@ class Model:
     @property
     def dimensions(self) -> int:
         """Of the vectors that `embed` gives."""
-        return min(self.spec.width, self.checkpoint.manifest.pooling.dimensions or self.spec.width)
+        return self.pooler.dimensions
 
     def embed_and_count(
         self, texts: Sequence[Prompt], normalize: bool | None, prompt_name: str | None, truncate: bool = False
-    ) -> embedding.Embedded:
-        splitter = embedding.Splitter(self.tokenizer, self.checkpoint.manifest.pooling, self.spec.context, prompt_name)
-        return embedding.embed_texts(
-            self.scheduler, splitter, texts, self.prompt_tokens, self.dimensions, normalize, truncate
-        )
+    ) -> Embedded:
+        return self.pooler.embed(self.scheduler, texts, normalize, prompt_name, truncate)
+
+    def rerank(self, query: str, texts: Iterable[str], *, truncate: bool = False) -> np.ndarray:
+        """A cross-encoder's score for each text, in their order. The higher, the better it answers the query.
+
+        truncate: read only the start of a text that is too long. Otherwise it scores as its best window does.
+        """
+        if isinstance(texts, str):
+            raise UserError("Give a list of texts to rank, not one text.")
+        return self.pooler.rank(self.scheduler, [(query, text) for text in texts], truncate).scores
 
     @overload
     def classify(self, texts: str) -> "Classification": ...  # type: ignore[overload-overlap]
@@ -233,10 +242,6 @@ class Model:
         from lmkiln.evaluation.classification import classify
 
         return classify(self, [texts])[0] if isinstance(texts, str) else classify(self, list(texts))
-
-    @cached_property
-    def class_directions(self) -> np.ndarray:
-        return embedding.unit(self.checkpoint.weights["classifier.weight"])
 
     def decide(self, state: Any, questions: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
         """For each question about a text or a JSON value, the probability of each answer, as /v1/systemone gives it."""
@@ -257,7 +262,7 @@ class Model:
         return predict(self, Source.find(data, ReadOptions.of(reading)), out, system, options)
 
     def attention(self, text: Prompt) -> np.ndarray:
-        """(layers, heads, query, key) float32 attention weights."""
+        """(layers, heads, query, key) float32 attention weights, for the layers that attend."""
         from lmkiln.inspection import views
 
         return views.attention(self, self.prompt_tokens(text))

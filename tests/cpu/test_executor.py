@@ -116,8 +116,9 @@ def test_thousands_of_small_attention_weights_count_beside_a_dominant_one(gap):
 @pytest.mark.parametrize("target", available_targets())
 def test_every_instruction_set_of_this_cpu_agrees_with_torch(target, monkeypatch):
     monkeypatch.setenv("LMKILN_CPU", target)
-    for preset in ("kiln", "gpt2", "gated"):
-        spec = tiny_spec(preset, width=144, heads=3, context=80)
+    newer = {"mixers": "deltanet+window+conv", "window": 20, "attention_gate": "head", "output_norms": True}
+    for preset, more in [("kiln", {}), ("gpt2", {}), ("gated", {}), ("qwen3", newer)]:
+        spec = tiny_spec(preset, width=144, heads=3, context=80, **more)
         tokens = random_tokens(spec, 80).tolist()
         for precision, tolerance in [("f32", 1e-5), ("int8", 0.05), ("int4", 0.05)]:
             actual = read_in_pieces(executor_for(spec, precision), tokens, [1, 2, 3, 4, 5, 6, 47])

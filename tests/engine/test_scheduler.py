@@ -26,7 +26,7 @@ def watched(model, monkeypatch):
     monkeypatch.setattr(executor, "new_cache", lambda size: (caches.add(cache := new_cache(size)), cache)[1])
     if model.runtime.backend == "torch":
         return sizes, lambda: executor._pool.nbytes
-    return sizes, lambda: sum(cache.blocks.nbytes for cache in caches)
+    return sizes, lambda: sum(cache.nbytes for cache in caches)
 
 
 @pytest.mark.parametrize("shared", [0, 1000])
@@ -82,12 +82,12 @@ def test_replies_that_outgrow_the_memory_take_turns_and_come_out_the_same(monkey
     expected = model.generate(asked := prompts(model, 4, 20), **options)
     model = tiny_model(precision="int8", context=1400, layers=1, prefix_cache=False)
     _, allocated = watched(model, monkeypatch)
-    model.scheduler.batch.token_limit, peaks = 2600, []
     with model.scheduler.exclusive() as executor:
-        run = executor.run
+        run, limit = executor.run, executor.cache_bytes(2560)
+    model.scheduler.batch.limit, peaks = limit, []
     monkeypatch.setattr(executor, "run", lambda chunks: peaks.append((allocated(), len(chunks))) or run(chunks))
     assert model.generate(asked, **options) == expected
-    assert max(peaks)[0] <= 2600 * executor.cache_bytes_per_token and {count for _, count in peaks} >= {1, 2, 4}
+    assert max(peaks)[0] <= limit and {count for _, count in peaks} >= {1, 2, 4}
 
 
 @needs_posix

@@ -3,7 +3,18 @@
 from cyclopts import App, Parameter
 
 import lmkiln
-from lmkiln.cli import answering, converting, measuring, previewing, research, running, serving, speaking, training
+from lmkiln.cli import (
+    answering,
+    converting,
+    measuring,
+    previewing,
+    ranking,
+    research,
+    running,
+    serving,
+    speaking,
+    training,
+)
 
 app = App(
     name="lmkiln",
@@ -27,6 +38,7 @@ app.command(running.generate)
 app.command(answering.chat)
 app.command(answering.match)
 app.command(answering.embed)
+app.command(ranking.rerank)
 app.command(measuring.evaluate, name="eval")
 app.command(measuring.predict)
 app.command(research.compare)

@@ -4,7 +4,7 @@ Both executors and every file format take a layer's shape from its block, so lay
 """
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -16,10 +16,16 @@ Role = Literal[
     "distances",
     "head",
     "classifier",
+    "second_text",
+    "dense",
     "norm",
     "qkv",
     "qk_norm",
     "attention_out",
+    "mixer_in",  # these four belong to convolution and DeltaNet layers
+    "mixer_taps",
+    "mixer_vector",
+    "mixer_out",
     "mlp_up",
     "mlp_down",
     "depth_query",  # these three belong to residuals that attend over depth
@@ -32,7 +38,7 @@ Role = Literal[
 class TensorSpec(NamedTuple):
     shape: Shape  # a matrix is (outputs, inputs)
     role: Role
-    part: "AttentionSpec | MlpSpec | None" = None  # that it belongs to
+    part: "Mixer | MlpSpec | None" = None  # that it belongs to
 
 
 def module_tensors(name: str, weight: TensorSpec, bias: bool = False) -> dict[str, TensorSpec]:
@@ -46,14 +52,14 @@ def module_tensors(name: str, weight: TensorSpec, bias: bool = False) -> dict[st
 class Rotary:
     """Rotary positions. Layers with equal ones share a table."""
 
-    head_size: int
+    size: int  # of a head's values, how many of the first are turned
     base: float
     divisors: tuple[float, ...] = ()
     gain: float = 1.0
 
     def table(self, context: int) -> np.ndarray:
-        """(context, head_size): cosines, then sines. The angles are rounded as float32 models round them."""
-        exponents = np.arange(0, self.head_size, 2, dtype=np.float32) / np.float32(self.head_size)
+        """(context, size): cosines, then sines. The angles are rounded as float32 models round them."""
+        exponents = np.arange(0, self.size, 2, dtype=np.float32) / np.float32(self.size)
         periods = (self.base ** exponents.astype(np.float64)).astype(np.float32)
         frequencies = 1 / periods / np.array(self.divisors or 1, np.float32)
         angles = np.outer(np.arange(context, dtype=np.float32), frequencies)
@@ -74,6 +80,8 @@ def distance_buckets(buckets: int, context: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class AttentionSpec:
+    module: ClassVar[str] = "attention"
+
     heads: int
     kv_heads: int
     head_size: int
@@ -82,11 +90,23 @@ class AttentionSpec:
     norm_eps: float  # of that norm
     qkv_bias: bool
     out_bias: bool
+    scale: float  # of the scores
+    window: int = 0  # if set, a query sees only the keys that are fewer than so many tokens away
+    gate_size: int = 0  # sigmoid gates on each head's output: none, one, or one for each value
 
     @property
-    def qkv_widths(self) -> tuple[int, int, int]:
-        """The rows of the joint projection that give queries, keys and values."""
-        return self.heads * self.head_size, self.kv_heads * self.head_size, self.kv_heads * self.head_size
+    def qkv_widths(self) -> tuple[int, ...]:
+        """The rows of the joint projection that give queries, keys, values and any gates."""
+        widths = self.heads * self.head_size, self.kv_heads * self.head_size, self.kv_heads * self.head_size
+        return (*widths, self.heads * self.gate_size) if self.gate_size else widths
+
+    @property
+    def in_widths(self) -> tuple[int, ...]:
+        return self.qkv_widths
+
+    @property
+    def turned(self) -> int:
+        return self.rotary.size if self.rotary else 0
 
     def tensors(self, name: str, width: int) -> dict[str, TensorSpec]:
         tensors = module_tensors(f"{name}.qkv", TensorSpec((sum(self.qkv_widths), width), "qkv", self), self.qkv_bias)
@@ -98,15 +118,83 @@ class AttentionSpec:
 
 
 @dataclass(frozen=True)
+class ConvSpec:
+    """LFM2's gated short convolution: c * conv(b * x), where each channel sees its own last `taps` tokens."""
+
+    module: ClassVar[str] = "conv"
+
+    channels: int
+    taps: int
+    bias: bool
+
+    @property
+    def in_widths(self) -> tuple[int, ...]:
+        """The rows of the joint projection that give b, c and x."""
+        return (self.channels,) * 3
+
+    def tensors(self, name: str, width: int) -> dict[str, TensorSpec]:
+        return (
+            module_tensors(f"{name}.input", TensorSpec((3 * self.channels, width), "mixer_in", self), self.bias)
+            | module_tensors(f"{name}.taps", TensorSpec((self.channels, 1, self.taps), "mixer_taps", self), self.bias)
+            | module_tensors(f"{name}.out", TensorSpec((width, self.channels), "mixer_out", self), self.bias)
+        )
+
+
+@dataclass(frozen=True)
+class DeltaNetSpec:
+    """Gated DeltaNet (Yang et al., 2024), as in Qwen3.5: each head keeps a matrix that maps keys to values.
+
+    A token decays the matrix, moves what it holds for the token's key towards the token's value, and reads it by the
+    query. Queries, keys and values first pass a short convolution and SiLU.
+    """
+
+    module: ClassVar[str] = "deltanet"
+
+    key_heads: int
+    heads: int  # of values; neighbours share a key head
+    key_size: int
+    value_size: int
+    taps: int
+    norm_eps: float
+
+    @property
+    def in_widths(self) -> tuple[int, ...]:
+        """The rows of the joint projection: queries, keys, values, output gates, step sizes, and rates of decay."""
+        keys, values = self.key_heads * self.key_size, self.heads * self.value_size
+        return keys, keys, values, values, self.heads, self.heads
+
+    def tensors(self, name: str, width: int) -> dict[str, TensorSpec]:
+        return {
+            f"{name}.input.weight": TensorSpec((sum(self.in_widths), width), "mixer_in", self),
+            f"{name}.taps.weight": TensorSpec((sum(self.in_widths[:3]), 1, self.taps), "mixer_taps", self),
+            f"{name}.log_decay": TensorSpec((self.heads,), "mixer_vector", self),
+            f"{name}.rate_bias": TensorSpec((self.heads,), "mixer_vector", self),
+            f"{name}.norm.weight": TensorSpec((self.value_size,), "mixer_vector", self),
+            f"{name}.out.weight": TensorSpec((width, self.in_widths[2]), "mixer_out", self),
+        }
+
+
+Mixer = AttentionSpec | ConvSpec | DeltaNetSpec
+# A gated MLP's kind -> the function on its gates.
+GATE_FUNCTIONS = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
+
+
+@dataclass(frozen=True)
 class MlpSpec:
+    module: ClassVar[str] = "mlp"
+
     activation: str
     width: int
     bias: bool
 
     @property
+    def gated(self) -> bool:
+        return self.activation in GATE_FUNCTIONS
+
+    @property
     def up_width(self) -> int:
-        """The rows of the first projection. SwiGLU's holds the gates, then the values."""
-        return self.width * (2 if self.activation == "swiglu" else 1)
+        """The rows of the first projection. A gated one holds the gates, then the values."""
+        return self.width * (2 if self.gated else 1)
 
     def tensors(self, name: str, width: int) -> dict[str, TensorSpec]:
         up = module_tensors(f"{name}.up", TensorSpec((self.up_width, width), "mlp_up", self), self.bias)
@@ -114,24 +202,32 @@ class MlpSpec:
 
 
 class SublayerSpec(NamedTuple):
-    """A mixer or an MLP, with the norm before it. The residual joins a model's sublayers."""
+    """A mixer or an MLP, with its norms. The residual joins a model's sublayers."""
 
     layer: int
     name: str  # what its tensors' names start with
-    norm: str  # likewise for its norm
-    part: AttentionSpec | MlpSpec
+    norm: str  # likewise for the norm before it
+    part: Mixer | MlpSpec
+    output_norm: str | None  # and for any after it
 
 
 @dataclass(frozen=True)
 class Block:
     """One layer. Its mixer is what passes information between tokens."""
 
-    mixer: AttentionSpec
+    mixer: Mixer
     mlp: MlpSpec
+    output_norms: bool = False
 
-    def sublayers(self, layer: int) -> tuple[SublayerSpec, SublayerSpec]:
+    def sublayers(self, layer: int) -> list[SublayerSpec]:
         prefix = f"layers.{layer}"
-        return (
-            SublayerSpec(layer, f"{prefix}.attention", f"{prefix}.attention_norm", self.mixer),
-            SublayerSpec(layer, f"{prefix}.mlp", f"{prefix}.mlp_norm", self.mlp),
-        )
+        return [
+            SublayerSpec(
+                layer,
+                f"{prefix}.{part.module}",
+                f"{prefix}.{place}_norm",
+                part,
+                f"{prefix}.{place}_output_norm" if self.output_norms else None,
+            )
+            for place, part in (("attention", self.mixer), ("mlp", self.mlp))
+        ]

@@ -52,12 +52,16 @@ class Pooling(BaseModel):
 
 
 class Labels(BaseModel):
-    """A classifier's probabilities are a softmax of `sharpness` times a text's cosines with its classes' directions."""
+    """A classifier's probabilities are a softmax of `sharpness` times a text's cosines with its classes' directions.
+
+    A model with a scorer has scores from that, which pass through `activation`. With one label, it ranks pairs.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     names: tuple[str, ...] = ()
     sharpness: float = Field(default=16.0, gt=0, lt=1e4)
+    activation: Literal["softmax", "sigmoid", "none"] = "softmax"
 
 
 class Stage(BaseModel):
@@ -79,6 +83,7 @@ class Provenance(BaseModel):
 
     base: str | None = None  # the pretrained model at the root: a hub id, or else only a name
     license: str | None = None  # the base's
+    architecture: str | None = None  # its model_type in transformers, which an export keeps if it can
     stages: tuple[Stage, ...] = ()  # the oldest first, without the run in the manifest's `training`
 
 
@@ -129,6 +134,7 @@ class Manifest(BaseModel):
     labels: Labels = Labels()
     answers: Answers | None = None
     encoder_logits: bool = False  # whether a model that is not causal has a trained head
+    headless: bool = False  # whether a causal model came without the head that predicts tokens
     provenance: Provenance = Provenance()
     training: dict[str, Any] | None = None  # the resolved settings of the run that made it
 
@@ -137,9 +143,19 @@ class Manifest(BaseModel):
         if max(self.special_tokens.start or 0, *self.special_tokens.ends, 0) >= self.model.vocab_size:
             raise ValueError("a special token is outside the vocabulary")
         tagged = self.answers.fields.size if self.answers and self.answers.tagged else 0
-        if len(self.labels.names) + tagged != self.model.classes:
+        if len(self.labels.names) + tagged != (
+            self.model.scorer[-1].width if self.model.scorer else self.model.classes
+        ):
             raise ValueError("there must be a label for each class")
         return self
+
+    @property
+    def writes(self) -> bool:
+        return self.model.causal and not self.headless
+
+    @property
+    def reranks(self) -> bool:
+        return bool(self.model.scorer) and len(self.labels.names) == 1
 
     @property
     def extracts(self) -> bool:

@@ -1,4 +1,4 @@
-"""Which pretrained encoder suits some texts, for matching and for classifying."""
+"""Which pretrained encoder suits some texts, for matching, classifying and ranking."""
 
 import re
 from collections.abc import Sequence
@@ -7,6 +7,8 @@ ENGLISH = "sentence-transformers/all-mpnet-base-v2"
 FAST_ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-mpnet-base-v2"
 FAST_MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+ENGLISH_RANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+MULTILINGUAL_RANKER = "cross-encoder/mmarco-mMiniLMv2-L12-H384-v1"
 
 # Common in English. Another language has two or three of them at most, as Dutch has "is" and "of".
 ENGLISH_WORDS = frozenset(

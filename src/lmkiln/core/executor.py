@@ -1,33 +1,18 @@
 """The small protocol between the engine and the two things that can run a model."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from lmkiln.core.cache import KVCache
 from lmkiln.core.spec import Spec
 from lmkiln.errors import UserError
 
 PRECISIONS = ("int8", "int4", "bf16", "f32")
 MAX_LOGIT_ROWS = 128  # in one run
+MOST_UNSURE = 12  # tokens of a chunk
 CACHE_BLOCK = 64  # tokens; a cache of a multiple of this allocates no more than its capacity
-
-
-class KVCache(Protocol):
-    """What an executor keeps of one sequence, for its first `length` tokens.
-
-    A state that cannot go back to just any token, such as a recurrent layer's, may answer both methods with an
-    earlier snapshot. The scheduler looks at `length` afterwards, and prefills the rest again.
-    """
-
-    length: int
-    capacity: int
-
-    def trim(self, length: int) -> None:
-        """Keep at most the first `length` tokens."""
-
-    def copy_from(self, other: Any, length: int) -> None:
-        """Start with at most the first `length` tokens of another cache."""
 
 
 class Chunk(NamedTuple):
@@ -36,6 +21,8 @@ class Chunk(NamedTuple):
     inputs: Sequence[int] | np.ndarray  # token ids, or their embeddings (count, width)
     cache: KVCache | None  # None if this is the whole sequence
     outputs: int = 1  # how many of the last positions to return
+    unsure: int = 0  # how many of the last tokens may be taken back, which is then cheap where the executor can
+    second: int = 0  # where the second text of a pair starts, if it is one
 
 
 class Executor(Protocol):
@@ -43,11 +30,13 @@ class Executor(Protocol):
 
     spec: Spec
     max_rows: int  # tokens in one run, over all chunks
-    cache_bytes_per_token: int
     # What one more token costs, as a share of a step for one. Infinite if it could change another's rounding.
     extra_token_cost: float
 
     def new_cache(self, capacity: int) -> KVCache: ...
+
+    def cache_bytes(self, capacity: int) -> int:
+        """What `new_cache` would take."""
 
     def release_memory(self) -> None:
         """Give back what caches that are gone have left allocated."""
@@ -60,7 +49,7 @@ class Executor(Protocol):
 
 def check_chunk(spec: Spec, chunk: Chunk, whole: bool = True) -> None:
     """Refuse what would index out of bounds. Unless `whole`, only the ids are checked."""
-    inputs, cache, outputs = chunk
+    inputs, cache, outputs, unsure, second = chunk
     count, start = len(inputs), 0 if cache is None else cache.length
     if isinstance(inputs, np.ndarray):
         if inputs.shape[1:] != (spec.width,):
@@ -70,7 +59,7 @@ def check_chunk(spec: Spec, chunk: Chunk, whole: bool = True) -> None:
         raise UserError(f"The token id {wrong} is outside this model's vocabulary, 0 to {spec.vocab_size - 1}.")
     if not whole:
         return
-    if not count or not 0 <= outputs <= count or start < 0:
+    if not count or not 0 <= outputs <= count or start < 0 or not 0 <= unsure <= min(count, MOST_UNSURE) or second < 0:
         raise UserError(f"Cannot give {outputs} outputs for {count} tokens at position {start}.")
     room = spec.context if cache is None else min(spec.context, cache.capacity)
     if start + count > room:

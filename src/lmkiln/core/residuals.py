@@ -22,19 +22,37 @@ class Residual:
     def source_names(self, sublayer: int) -> list[str]:
         return []
 
+    def norms_stream(self, sublayer: int) -> bool:
+        """Whether the sublayer's output is added to its normed input, in place of the input itself."""
+        return False
+
     def tensors(self) -> dict[str, TensorSpec]:
         return {}
 
     def name(self, sublayer: int) -> str:
         if sublayer == len(self.sublayers):
             return "output"
-        layer, _, _, part = self.sublayers[sublayer]
-        return f"{'MLP' if isinstance(part, MlpSpec) else 'attention'} {layer}"
+        layer, _, _, part, _ = self.sublayers[sublayer]
+        return f"{'MLP' if isinstance(part, MlpSpec) else part.module} {layer}"
 
     def ends_layer(self, sublayer: int) -> bool:
         return (
             sublayer + 1 == len(self.sublayers) or self.sublayers[sublayer + 1].layer > self.sublayers[sublayer].layer
         )
+
+
+class PostNorm(Residual):
+    """As in BERT."""
+
+    def norms_stream(self, sublayer: int) -> bool:
+        return True
+
+
+class EmbeddingNorm(Residual):
+    """As in ModernBERT, whose first sublayer has no norm but that of the embeddings."""
+
+    def norms_stream(self, sublayer: int) -> bool:
+        return sublayer == 0
 
 
 class Gated(Residual):
@@ -106,7 +124,8 @@ class Delta(OverDepth):
 
 RESIDUALS: dict[str, type[Residual]] = {
     "standard": Residual,
-    "post_norm": Residual,
+    "post_norm": PostNorm,
+    "embedding_norm": EmbeddingNorm,
     "gated": Gated,
     "full": OverDepth,
     "block": OverBlocks,

@@ -1,11 +1,26 @@
 """The description of an architecture, and the tensors that follow from it. Free of torch."""
 
+import re
 from math import prod
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from lmkiln.core.blocks import AttentionSpec, Block, MlpSpec, Rotary, Shape, SublayerSpec, TensorSpec, module_tensors
+from lmkiln.core.blocks import (
+    GATE_FUNCTIONS,
+    AttentionSpec,
+    Block,
+    ConvSpec,
+    DeltaNetSpec,
+    Mixer,
+    MlpSpec,
+    Rotary,
+    Shape,
+    SublayerSpec,
+    TensorSpec,
+    module_tensors,
+)
+from lmkiln.core.dense import Dense, dense_tensors
 from lmkiln.core.residuals import RESIDUALS, Residual
 from lmkiln.errors import validated
 
@@ -13,6 +28,17 @@ IGNORED = -1  # a target that does not count in the loss
 LARGEST_VOCABULARY = 1 << 22
 Size = Annotated[int, Field(ge=1, le=1 << 16)]
 VocabularySize = Annotated[int, Field(ge=1, le=LARGEST_VOCABULARY)]
+Scale = Annotated[float, Field(gt=0, lt=1e6)]
+Taps = Annotated[int, Field(ge=2, le=64)]
+MixerKind = Literal["attention", "window", "conv", "deltanet"]
+
+
+def as_list(given: Any) -> Any:
+    """A list may also be one text, as on a command line: conv+conv+attention."""
+    return re.findall(r"[^\s,+]+", str(given)) if isinstance(given, str | int) else given
+
+
+Listed = BeforeValidator(as_list)
 
 
 class Spec(BaseModel):
@@ -29,17 +55,41 @@ class Spec(BaseModel):
     head_size: Size = Field(default_factory=lambda given: given.get("width", 1) // given.get("heads", 1))
     output_vocab_size: VocabularySize = Field(default_factory=lambda given: given.get("vocab_size", 1))
     classes: Annotated[int, Field(ge=0, le=1 << 16)] = 0  # of a classifier, which has a direction for each
+    dense: tuple[Dense, ...] = ()  # what an embedding passes through after pooling
+    scorer: tuple[Dense, ...] = ()  # a pretrained head, from the pooled states to a score for each label
+    second_text: bool = False  # whether a vector is added to the tokens of a pair's second text
     tied: bool = True
     norm: Literal["rms", "layer"] = "rms"
     norm_eps: Annotated[float, Field(gt=0, lt=1)] = 1e-5
     qk_norm: bool = False
+    output_norms: bool = False  # after each sublayer too, as in Gemma
+    # Each layer's kind. A shorter list is repeated.
+    mixers: Annotated[tuple[MixerKind, ...], Listed, Field(min_length=1)] = ("attention",)
+    window: Annotated[int, Field(ge=1, le=1 << 20)] = 128
+    attention_gate: Literal["none", "head", "value"] = "none"
+    conv_taps: Taps = Field(default_factory=lambda given: 4 if "deltanet" in given.get("mixers", ()) else 3)
+    conv_bias: bool = False
+    deltanet_heads: Size = Field(default_factory=lambda given: given.get("heads", 1))
+    deltanet_key_heads: Size = Field(default_factory=lambda given: given.get("deltanet_heads", 1))
+    deltanet_key_size: Size = Field(default_factory=lambda given: given.get("head_size", 1))
+    deltanet_value_size: Size = Field(default_factory=lambda given: given.get("deltanet_key_size", 1))
+    # Fixed factors, as Gemma and Granite have them. That of the attention scores is by default head_size ** -0.5.
+    embedding_scale: Scale = 1.0
+    attention_scale: Scale | None = None
+    residual_scale: Scale = 1.0
+    logit_scale: Scale = 1.0
     positions: Literal["rotary", "learned"] = "rotary"
     rotary_base: Annotated[float, Field(gt=1)] = 10_000.0
     rotary_divisors: tuple[Annotated[float, Field(gt=0)], ...] = ()  # slow each frequency, for long contexts
     rotary_gain: Annotated[float, Field(gt=0)] = 1.0
+    rotary_size: Annotated[int, Field(ge=2, multiple_of=2)] | None = None  # if only a head's first values turn
+    window_rotary_base: Annotated[float, Field(gt=1)] | None = (
+        None  # if windows have plain rotary positions of their own
+    )
+    unturned_layers: Annotated[tuple[Annotated[int, Field(ge=0)], ...], Listed] = ()  # these have no positions: NoPE
     # A learned bias on each head's scores, for so many ranges of distance from query to key, as in T5 and MPNet.
     distance_buckets: Annotated[int, Field(ge=0, le=128, multiple_of=4)] = 0
-    mlp: Literal["swiglu", "gelu", "gelu_tanh", "relu2"] = "swiglu"
+    mlp: Literal["swiglu", "geglu", "geglu_tanh", "gelu", "gelu_tanh", "relu2"] = "swiglu"
     mlp_width: Annotated[int, Field(ge=1, le=1 << 18)] = Field(default_factory=lambda given: _mlp_width(given))
     norm_bias: bool = False
     qkv_bias: bool = False
@@ -47,7 +97,7 @@ class Spec(BaseModel):
     mlp_bias: bool = False
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     causal: bool = True
-    residual: Literal["standard", "post_norm", "gated", "full", "block", "delta"] = "standard"
+    residual: Literal["standard", "post_norm", "embedding_norm", "gated", "full", "block", "delta"] = "standard"
     # Layers in a group for "gated"; sublayers in a block for "block", where about 8 blocks are advised.
     block_size: Size = Field(
         default_factory=lambda given: max(2, -(-given.get("layers", 1) // 4)) if given.get("residual") == "block" else 4
@@ -67,14 +117,24 @@ class Spec(BaseModel):
             raise ValueError(f"width {self.width} is not a multiple of heads {self.heads}")
         if self.heads % self.kv_heads:
             raise ValueError(f"heads {self.heads} is not a multiple of kv_heads {self.kv_heads}")
-        if self.positions == "rotary" and self.head_size % 2:
+        if (self.rotary_size or 0) > self.head_size:
+            raise ValueError(f"rotary_size {self.rotary_size} is more than head_size {self.head_size}")
+        if self.positions == "rotary" and self.turned % 2:
             raise ValueError(f"rotary positions turn pairs of values, but head_size is {self.head_size}")
-        if len(self.rotary_divisors) not in (0, self.head_size // 2):
-            raise ValueError(f"rotary_divisors needs one value for each of {self.head_size // 2} frequencies")
+        if len(self.rotary_divisors) not in (0, self.turned // 2):
+            raise ValueError(f"rotary_divisors needs one value for each of {self.turned // 2} frequencies")
+        if len(self.mixers) > self.layers:
+            raise ValueError(f"mixers lists {len(self.mixers)} layers, and there are {self.layers}")
+        if max(self.unturned_layers, default=0) >= self.layers:
+            raise ValueError(f"unturned_layers counts from 0, and there are {self.layers} layers")
+        if not self.causal and self.recurrent:
+            raise ValueError("conv and deltanet layers look only backwards, so they need causal to be true")
+        if self.deltanet_heads % self.deltanet_key_heads:
+            raise ValueError("deltanet_heads is not a multiple of deltanet_key_heads")
         if self.tied and self.output_vocab_size != self.vocab_size:
             raise ValueError("a tied head needs output_vocab_size equal to vocab_size; set tied to false")
-        if self.distance_buckets and self.causal:
-            raise ValueError("distance_buckets is for encoders; set causal to false")
+        if self.distance_buckets and (self.causal or not self.all_attention):
+            raise ValueError("distance_buckets is for encoders without windows; set causal to false")
         if self.norm_bias and self.norm == "rms":
             raise ValueError("norm_bias needs norm to be 'layer'")
         return self
@@ -88,22 +148,60 @@ class Spec(BaseModel):
         return "embed.weight" if self.tied else "head.weight"
 
     @property
-    def blocks(self) -> tuple[Block, ...]:
-        """One for each layer. A setting that makes layers differ takes effect here."""
-        rotary = None
-        if self.positions == "rotary":
-            rotary = Rotary(self.head_size, self.rotary_base, self.rotary_divisors, self.rotary_gain)
-        attention = AttentionSpec(
+    def turned(self) -> int:
+        return self.rotary_size or self.head_size
+
+    @property
+    def layer_kinds(self) -> tuple[str, ...]:
+        return tuple(self.mixers[layer % len(self.mixers)] for layer in range(self.layers))
+
+    @property
+    def all_attention(self) -> bool:
+        """Whether every layer attends to all tokens, and so keeps nothing but their keys and values."""
+        return set(self.mixers) == {"attention"}
+
+    @property
+    def recurrent(self) -> bool:
+        return "conv" in self.mixers or "deltanet" in self.mixers
+
+    @property
+    def vector_width(self) -> int:
+        """Of a text's embedding."""
+        return self.dense[-1].width if self.dense else self.width
+
+    def _mixer(self, layer: int, kind: str) -> Mixer:
+        if kind == "conv":
+            return ConvSpec(self.width, self.conv_taps, self.conv_bias)
+        if kind == "deltanet":
+            sizes = (self.deltanet_key_size, self.deltanet_value_size, self.conv_taps)
+            return DeltaNetSpec(self.deltanet_key_heads, self.deltanet_heads, *sizes, self.norm_eps)
+        rotary = Rotary(self.turned, self.rotary_base, self.rotary_divisors, self.rotary_gain)
+        if kind == "window" and self.window_rotary_base:
+            rotary = Rotary(self.turned, self.window_rotary_base)
+        return AttentionSpec(
             heads=self.heads,
             kv_heads=self.kv_heads,
             head_size=self.head_size,
-            rotary=rotary,
+            rotary=rotary if self.positions == "rotary" and layer not in self.unturned_layers else None,
             qk_norm=self.qk_norm,
             norm_eps=self.norm_eps,
             qkv_bias=self.qkv_bias,
             out_bias=self.out_bias,
+            scale=self.attention_scale or self.head_size**-0.5,
+            window=self.window if kind == "window" else 0,
+            gate_size={"none": 0, "head": 1, "value": self.head_size}[self.attention_gate],
         )
-        return (Block(attention, MlpSpec(self.mlp, self.mlp_width, self.mlp_bias)),) * self.layers
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        """One for each layer. A setting that makes layers differ takes effect here."""
+        mlp = MlpSpec(self.mlp, self.mlp_width, self.mlp_bias)
+        return tuple(Block(self._mixer(*each), mlp, self.output_norms) for each in enumerate(self.layer_kinds))
+
+    @property
+    def attentions(self) -> dict[int, AttentionSpec]:
+        """By layer, for those that attend."""
+        return {at: block.mixer for at, block in enumerate(self.blocks) if isinstance(block.mixer, AttentionSpec)}
 
     @property
     def sublayers(self) -> list[SublayerSpec]:
@@ -112,7 +210,7 @@ class Spec(BaseModel):
     @property
     def rotaries(self) -> list[Rotary]:
         """The distinct ones."""
-        return list(dict.fromkeys(block.mixer.rotary for block in self.blocks if block.mixer.rotary))
+        return list(dict.fromkeys(each.rotary for each in self.attentions.values() if each.rotary))
 
     @property
     def wiring(self) -> Residual:
@@ -132,11 +230,17 @@ class Spec(BaseModel):
         for sublayer in self.sublayers:
             tensors |= module_tensors(sublayer.norm, norm, self.norm_bias)
             tensors |= sublayer.part.tensors(sublayer.name, self.width)
+            if sublayer.output_norm:
+                tensors |= module_tensors(sublayer.output_norm, norm, self.norm_bias)
         tensors |= self.wiring.tensors() | module_tensors("norm", norm, self.norm_bias)
         if not self.tied:
             tensors |= module_tensors("head", TensorSpec((self.output_vocab_size, self.width), "head"))
         if self.classes:
-            tensors |= module_tensors("classifier", TensorSpec((self.classes, self.width), "classifier"))
+            tensors |= module_tensors("classifier", TensorSpec((self.classes, self.vector_width), "classifier"))
+        if self.second_text:
+            tensors["second_text"] = TensorSpec((self.width,), "second_text")
+        for name, stages in (("dense", self.dense), ("scorer", self.scorer)):
+            tensors |= dense_tensors(name, stages, self.width, self.norm_bias)
         if not self.plugins:
             return tensors
         kept = {name: tensor for name, tensor in tensors.items() if part_of(name) not in self.plugins}
@@ -155,9 +259,9 @@ def part_of(name: str) -> str:
 
 
 def _mlp_width(given: dict[str, Any]) -> int:
-    """Four times the width, or for SwiGLU the same number of weights, rounded up to 64."""
+    """Four times the width, or for a gated MLP the same number of weights, rounded up to 64."""
     width: int = given.get("width", 1)
-    return -(-(width * 8 // 3) // 64) * 64 if given.get("mlp") == "swiglu" else 4 * width
+    return -(-(width * 8 // 3) // 64) * 64 if given.get("mlp") in GATE_FUNCTIONS else 4 * width
 
 
 def expand_shorthands(settings: dict[str, Any]) -> dict[str, Any]:

@@ -64,6 +64,10 @@ class Weights(Mapping[str, np.ndarray]):
         shapes = {name.removeprefix(prefix): shape for name, shape in self.shapes.items() if name.startswith(prefix)}
         return Weights(shapes, lambda name: self.read(prefix + name), self.identity)
 
+    def joined(self, other: "Weights") -> "Weights":
+        identity = self.identity and other.identity and f"{self.identity}\n{other.identity}"
+        return Weights(self.shapes | other.shapes, lambda name: (other if name in other else self).read(name), identity)
+
     def require(self, name: str, shape: Shape | None, source: object) -> Shape:
         if name not in self.shapes:
             raise UserError(f"{source} lacks the tensor {name}.")

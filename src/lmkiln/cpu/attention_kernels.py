@@ -3,11 +3,25 @@
 With quantised weights on x86, the cache holds int16 with a scale for each key and each value, and neighbours
 in depth are paired: such products run at twice the speed of float32, and are as exact as float16 storage.
 The functions for the two kinds of cache are told apart by the pointer `cached`, which is to int32 for pairs.
+A float16 cache has the scales too, so that nothing can overflow it.
 """
 
-from lmkiln.cpu.instructions import BLOCK, CACHE, END, FIRST, POSITION, QUERY_TILE, ROW_FIELDS, SHORT_TEXT, Attention
-from lmkiln.jit.abi import F32, LANES, Real, Vector
-from lmkiln.jit.maths import LOWEST, clear, copy, dot, exp, nearest, prepare_head, rough_exp2, share
+from lmkiln.cpu.instructions import (
+    BLOCK,
+    BLOCKS_AT,
+    CACHE,
+    END,
+    FIRST,
+    POSITION,
+    QUERY_TILE,
+    RING_AT,
+    RING_SIZE,
+    ROW_FIELDS,
+    SHORT_TEXT,
+    Attention,
+)
+from lmkiln.jit.abi import F32, I64, LANES, Real, Vector
+from lmkiln.jit.maths import LOWEST, clear, copy, dot, exp, nearest, prepare_head, rough_exp2, share, sigmoid
 from lmkiln.jit.matmul import matmul
 from lmkiln.jit.vector import (
     absolute,
@@ -37,8 +51,30 @@ _FULL_VALUE = 1023.0
 @inlined
 def _prepare(op: Attention, target: F32, row: int, head: int, gain: F32, scale: float) -> None:
     source = op.qkv + (row * op.qkv_stride + head * op.head_size)
-    rotary = op.rotary + op.table[row * ROW_FIELDS + POSITION] * op.head_size if given(op.rotary) else op.rotary
-    prepare_head(target, source, (op.head_size, op.true_head_size), gain, op.eps, rotary, scale)
+    rotary = op.rotary + op.table[row * ROW_FIELDS + POSITION] * op.turned
+    prepare_head(target, source, (op.head_size, op.true_head_size, op.turned), gain, op.eps, rotary, scale)
+
+
+@inlined
+def _has_scales(cached: Real) -> bool:
+    return holds(cached, "i32") or holds(cached, "f16")
+
+
+@inlined
+def _peak(row: F32, size: int) -> float:
+    peaks = floats(1e-30)
+    for index in range(0, size, LANES):
+        peaks = maximum(peaks, absolute(load(row, index)))
+    return largest(peaks)
+
+
+@inlined
+def _seen(op: Attention, fields: I64) -> tuple[int, int]:
+    """The first slot of the cache that a row attends to, and the one after its last."""
+    if not op.window:
+        return fields[FIRST], fields[END]
+    own = fields[FIRST] + fields[POSITION]
+    return max(fields[FIRST], own + 1 - op.window), min(fields[END], own + op.window)
 
 
 @inlined
@@ -59,8 +95,10 @@ def _to_full_length(head: F32, size: int) -> float:
 def _block(op: Attention, row: int, kv_head: int, block: int, cached: Real) -> tuple[Real, Real, F32]:
     """The keys, values and scales in one block of a row's cache."""
     size = 2 if holds(cached, "i32") else item_size(cached)
+    cache = view(op.table[row * ROW_FIELDS + CACHE], "i64")
+    start, block = (cache[RING_AT], block % cache[RING_SIZE]) if op.ringed else (cache[BLOCKS_AT], block)
     at = op.layer_offset + kv_head * op.head_stride + block * op.block_stride
-    keys, part = op.table[row * ROW_FIELDS + CACHE] + at * size, BLOCK * op.head_size * size
+    keys, part = start + at * size, BLOCK * op.head_size * size
     return view(keys, cached), view(keys + part, cached), view(keys + 2 * part, "f32")
 
 
@@ -72,18 +110,21 @@ def _store(op: Attention, row: int, kv_head: int, key: F32, cached: Real) -> Non
     value = op.qkv + (row * op.qkv_stride + (op.heads + op.kv_heads + kv_head) * size)
     _prepare(op, key, row, op.heads + kv_head, op.k_gain, 1.0)
     if not holds(cached, "i32"):
+        key_factor = value_factor = 1.0
+        if _has_scales(cached):
+            scales[slot], scales[BLOCK + slot] = _peak(key, size), _peak(value, size)
+            key_factor, value_factor = 1 / scales[slot], 1 / scales[BLOCK + slot]
         for index in range(size):
-            keys[index * BLOCK + slot] = key[index]
-        copy(values + slot * size, value, size)
+            keys[index * BLOCK + slot] = key[index] * key_factor
+        for index in range(0, size, LANES):
+            store(values, slot * size + index, load(value, index) * value_factor)
         return
     scales[slot] = _to_full_length(key, size)
     for index in range(size >> 1):
         keys[index * BLOCK + slot] = view(key, cached)[index]
-    peaks = floats(1e-30)
-    for index in range(0, size, LANES):
-        peaks = maximum(peaks, absolute(load(value, index)))
-    scales[BLOCK + slot] = largest(peaks) / _FULL_VALUE
-    _to_shorts(key, value, size, _FULL_VALUE / largest(peaks))
+    peak = _peak(value, size)
+    scales[BLOCK + slot] = peak / _FULL_VALUE
+    _to_shorts(key, value, size, _FULL_VALUE / peak)
     pairs = view(values + (slot >> 1) * size, "i16") + (slot & 1)
     for index in range(size):  # one at a time, since another thread may be writing the other halves
         pairs[2 * index] = view(key, "i16")[index]
@@ -123,10 +164,10 @@ def _softmax(scores: F32, count: int, longest: int, scales: tuple[F32, F32], cac
     key_scales, value_scales = scales
     paired, last, peaks = holds(cached, "i32"), (count - 1) & -LANES, floats(LOWEST)
     for index in range(0, last, LANES):
-        score = load(scores, index) * load(key_scales, index) if paired else load(scores, index)
+        score = load(scores, index) * load(key_scales, index) if _has_scales(cached) else load(scores, index)
         store(scores, index, score)
         peaks = maximum(peaks, score)
-    score = load(scores, last) * load(key_scales, last) if paired else load(scores, last)
+    score = load(scores, last) * load(key_scales, last) if _has_scales(cached) else load(scores, last)
     store(scores, last, where(first_lanes(count - last), score, LOWEST))
     peaks = maximum(peaks, load(scores, last))
     clear(scores + (last + LANES), ((longest - 1) & -LANES) - last)
@@ -138,7 +179,7 @@ def _softmax(scores: F32, count: int, longest: int, scales: tuple[F32, F32], cac
         for index in range(start, min(count, start + BLOCK), LANES):
             weights = exp(load(scores, index) - peak)
             sums += weights
-            if paired:
+            if _has_scales(cached):
                 weights *= load(value_scales, index)
                 peaks = maximum(peaks, weights)
             store(scores, index, weights)
@@ -152,7 +193,9 @@ def _softmax(scores: F32, count: int, longest: int, scales: tuple[F32, F32], cac
 @kernel
 def _attend(op: Attention, row: int, rows: int, kv_head: int, queries: F32, cached: Real) -> None:
     size, group, fields = op.head_size, op.heads // op.kv_heads, op.table + row * ROW_FIELDS
-    count, first, end = rows * group, fields[FIRST], fields[(rows - 1) * ROW_FIELDS + END]
+    # A window is read from the start of a block, so that a row's sums are cut alike whatever rows are with it.
+    first, end = max(fields[FIRST], _seen(op, fields)[0] & -BLOCK), _seen(op, fields + (rows - 1) * ROW_FIELDS)[1]
+    count, scaled = rows * group, _has_scales(cached)
     halving = 1 if holds(cached, "i32") else 0  # of depths
     padded = (end - first + LANES - 1) & -LANES
     stride = padded | LANES  # an odd number of cache lines, so that rows do not evict each other
@@ -167,7 +210,7 @@ def _attend(op: Attention, row: int, rows: int, kv_head: int, queries: F32, cach
     for token in range(rows):
         for head in range(group):
             query = queries + (token * group + head) * size
-            _prepare(op, query, row + token, kv_head * group + head, op.q_gain, inverse_root(op.true_head_size))
+            _prepare(op, query, row + token, kv_head * group + head, op.q_gain, op.scale)
             if halving:
                 query[size >> 1] = _to_full_length(query, size)
     for block in blocks:
@@ -175,22 +218,28 @@ def _attend(op: Attention, row: int, rows: int, kv_head: int, queries: F32, cach
         keys, _, scales = _block(op, row, kv_head, block, cached)
         out, left, shape = ((scores + (low - first), stride), (queries, size, 1), (count, high - low, size >> halving))
         matmul(out, left, (keys + low % BLOCK, BLOCK), shape, False, next_block if high < end else next_half)
-        if halving:
+        if scaled:
             copy(key_scales + (low - first), scales + low % BLOCK, high - low)
             copy(value_scales + (low - first), scales + (BLOCK + low % BLOCK), high - low)
-    if halving:  # what an earlier sequence left past the end could be anything
+    if scaled:  # what an earlier sequence left past the end could be anything
         last = padded - LANES
         store(value_scales, last, where(first_lanes(end - first - last), load(value_scales, last), 0.0))
     for token in range(rows):
-        seen = fields[token * ROW_FIELDS + END] - first
+        low, high = _seen(op, fields + token * ROW_FIELDS)
+        seen, skipped = high - first, (low - first) & -BLOCK
         for number in range(token * group, (token + 1) * group):
             if given(op.distances):
                 head, position = kv_head * group + number % group, fields[token * ROW_FIELDS + POSITION]
                 biases, own = op.distances + (head * op.distance_stride - position), scores + number * stride
                 for index in range(0, seen, LANES):  # the softmax is yet to multiply by the keys' scales
-                    bias = load(biases, index) / load(key_scales, index) if halving else load(biases, index)
+                    bias = load(biases, index) / load(key_scales, index) if scaled else load(biases, index)
                     store(own, index, load(own, index) + bias)
-            factors[number] = _softmax(scores + number * stride, seen, end - first, (key_scales, value_scales), cached)
+            clear(scores + number * stride, skipped)
+            own, hidden = scores + (number * stride + skipped), low - first - skipped
+            for index in range(0, hidden, LANES):
+                store(own, index, where(first_lanes(hidden - index), LOWEST, load(own, index)))
+            own_scales = (key_scales + skipped, value_scales + skipped)
+            factors[number] = _softmax(own, seen - skipped, end - first - skipped, own_scales, cached)
     for block in blocks:
         low, high = max(first, block * BLOCK), min(end, (block + 1) * BLOCK)
         values = _block(op, row, kv_head, block, cached)[1] + (low % BLOCK >> halving) * size
@@ -198,10 +247,14 @@ def _attend(op: Attention, row: int, rows: int, kv_head: int, queries: F32, cach
         matmul((mixed, size), left, (values, size), shape, low > first, next_block if high < end else next_half)
     for token in range(rows):
         out = op.out + ((row + token) * op.out_stride + kv_head * group * size)
+        gates = op.qkv + ((row + token) * op.qkv_stride + (op.heads + 2 * op.kv_heads) * size)
         for head in range(group):
-            number = token * group + head
+            number, gate = token * group + head, gates + (kv_head * group + head) * op.gate_size
             for index in range(0, size, LANES):
-                store(out, head * size + index, load(mixed, number * size + index) * factors[number])
+                value = load(mixed, number * size + index) * factors[number]
+                if op.gate_size:
+                    value *= sigmoid(load(gate, index) if op.gate_size > 1 else floats(gate[0]))
+                store(out, head * size + index, value)
 
 
 @kernel
@@ -217,9 +270,7 @@ def _attend_short(op: Attention, row: int, count: int, keys: F32) -> None:
         for start in range(0, count, LANES):
             rows = min(LANES, count - start)
             for token in range(rows):
-                _prepare(
-                    op, queries + token * size, row + start + token, head, op.q_gain, inverse_root(op.true_head_size)
-                )
+                _prepare(op, queries + token * size, row + start + token, head, op.q_gain, op.scale)
             clear(queries + rows * size, (LANES - rows) * size)
             for column in range(0, size, LANES):
                 transpose(flipped + column * LANES, LANES, queries + column, size)

@@ -11,11 +11,12 @@ import numpy as np
 from lmkiln.core.executor import MAX_LOGIT_ROWS, Chunk, check_chunk
 from lmkiln.core.spec import Spec
 from lmkiln.core.weights import Weights
-from lmkiln.cpu.instructions import BLOCK, END, POSITION, ROW_FIELDS, SHORT_TEXT, TOKEN
+from lmkiln.cpu.cache import CpuKVCache
+from lmkiln.cpu.instructions import BLOCK, END, POSITION, ROW_FIELDS, SEQUENCE_FIELDS, SHORT_TEXT, TOKEN, UNWANTED_AT
 from lmkiln.cpu.packing import REALS, Packing
 from lmkiln.cpu.program import Program
 from lmkiln.cpu.team import get_team
-from lmkiln.jit.abi import LANES, aligned_zeros, round_up
+from lmkiln.jit.abi import LANES, round_up
 from lmkiln.jit.library import library
 from lmkiln.jit.target import current_target
 from lmkiln.system import storage
@@ -30,27 +31,15 @@ _EXTRA_TOKEN_COSTS = {"avx512": 0.15, "avxvnni": 0.2, "avx2": 0.35, "neon": 0.35
 _SLOW_TO_PACK = 50_000_000  # parameters; from about here, the wait is long enough to need a message
 
 
-class CpuKVCache:
-    def __init__(self, capacity: int, block_bytes: int) -> None:
-        self.length, self.capacity, self.block_bytes = 0, capacity, block_bytes
-        self.blocks = aligned_zeros((-(-capacity // BLOCK), block_bytes), np.uint8)
-        self.address = self.blocks.ctypes.data
-
-    def trim(self, length: int) -> None:
-        self.length = min(self.length, length)
-
-    def copy_from(self, other: "CpuKVCache", length: int) -> None:
-        count = -(-length // BLOCK)
-        self.blocks[:count] = other.blocks[:count]
-        self.length = length
-
-
 class CpuExecutor:
     def __init__(self, spec: Spec, weights: Weights, precision: str, threads: int) -> None:
         self.spec, self._threads = spec, threads
         self._library = library("lmkiln.cpu.kernels", REALS[precision])
         self._packing = Packing(spec, precision)
         self.max_rows = _STEP_ROWS if spec.causal else max(_STEP_ROWS, spec.context)
+        # An encoder's texts of up to so many tokens take a shorter way, which knows of no windows or gates.
+        limits = (0 if each.gate_size else each.window or SHORT_TEXT for each in spec.attentions.values())
+        self._short_text = min(SHORT_TEXT, *limits) if not spec.causal else 0
         waits_for_memory = spec.num_parameters(non_embedding=True) > _CACHED_PARAMETERS
         self.extra_token_cost = _EXTRA_TOKEN_COSTS[current_target().name] if waits_for_memory else float("inf")
         if weights.identity is None:
@@ -92,12 +81,14 @@ class CpuExecutor:
         self._weights = self._packing.map(file)
         self._program = program = Program(self._packing, self._weights, self.max_rows, self._threads)
         self._variants = {key: (code.ctypes.data, len(code)) for key, code in program.variants.items()}
-        self._block_bytes = program.cache_block_size * np.dtype(self._packing.real).itemsize
-        self.cache_bytes_per_token = self._block_bytes // BLOCK
-        self._shared_cache = self.new_cache(0)
+        self._layout = program.cache_layout
+        self._shared_cache = CpuKVCache(self._layout, 0, shared=True)
 
     def new_cache(self, capacity: int) -> CpuKVCache:
-        return CpuKVCache(capacity, self._block_bytes)
+        return CpuKVCache(self._layout, capacity)
+
+    def cache_bytes(self, capacity: int) -> int:
+        return sum(count * size for count, size in self._layout.shapes(capacity))
 
     def release_memory(self) -> None:
         """Each cache has its own memory, which goes with it."""
@@ -109,28 +100,36 @@ class CpuExecutor:
     def run(self, chunks: Sequence[Chunk], hidden: bool = False) -> np.ndarray:
         if not (hidden or self.spec.causal):
             raise ValueError("A model that is not causal has no logits.")
-        program, causal = self._program, self.spec.causal
+        program, causal, recurrent = self._program, self.spec.causal, bool(self._layout.state_size)
         wanted: list[int] = []  # the table's rows: those with outputs, then the rest
         rest: list[int] = []
-        embedded, shared_slot = [], 0
+        embedded, sequences, shared_slot = [], list[int](), 0
         for chunk in chunks:
             check_chunk(self.spec, chunk)
-            inputs, cache, outputs = chunk
+            inputs, cache, outputs, unsure, second = chunk
             count = len(inputs)
-            if not causal and cache is None and outputs == count <= SHORT_TEXT:
+            if cache is None and outputs == count <= self._short_text:
                 start = address = first = 0
             elif cache is None:
                 # A sequence gets the same sums wherever it lies, if they are cut at the same places.
                 first = round_up(shared_slot, LANES)
                 first = first if first % BLOCK + count <= BLOCK else round_up(first, BLOCK)
                 start, address, shared_slot = 0, self._shared_address(chunks, first), first + count
-            elif isinstance(cache, CpuKVCache) and cache.block_bytes == self._block_bytes:
+            elif isinstance(cache, CpuKVCache) and cache.layout is self._layout:
                 start, address, first = cache.length, cache.address, 0
             else:
                 raise TypeError("The cache was made by another model.")
+            if recurrent:
+                places = (start, start + count, count - outputs, len(rest) // ROW_FIELDS, len(wanted) // ROW_FIELDS)
+                if isinstance(cache, CpuKVCache):
+                    sequences += [cache.state_address, *places, min(start, cache.earliest), start + count - unsure]
+                else:
+                    sequences += [0, *places, 0, count]
             if isinstance(inputs, np.ndarray):
                 embedded.append((inputs, len(wanted) // ROW_FIELDS, len(rest) // ROW_FIELDS, count - outputs))
                 inputs = [-1] * count
+            elif second:
+                inputs = [*inputs[:second], *(token + self.spec.vocab_size for token in inputs[second:])]
             if count == 1:
                 fields = [inputs[0], start, address, first, first + start + 1]
             else:
@@ -144,15 +143,18 @@ class CpuExecutor:
         if rows > self.max_rows or (outputs > MAX_LOGIT_ROWS and not hidden):
             raise ValueError(f"{rows} tokens with {outputs} outputs are too many for one run.")
         struct.pack_into(f"{2 + rows * ROW_FIELDS}q", program.step.data, 0, rows, outputs, *wanted, *rest)
+        if recurrent:
+            program.sequences[: 1 + len(sequences)] = [len(chunks), *sequences]
+            program.sequences[1 + UNWANTED_AT : 1 + len(sequences) : SEQUENCE_FIELDS] += outputs
         for vectors, wanted_at, rest_at, unwanted in embedded:
             places = np.r_[outputs + rest_at + np.arange(unwanted), wanted_at + np.arange(len(vectors) - unwanted)]
             program.input[places] = np.pad(vectors, ((0, 0), (0, program.input.shape[1] - self.spec.width)))
 
         code, length = self._variants[hidden, rows == len(chunks)]
+        ends = [(each.cache, each.cache.begin_run() + len(each.inputs), each.unsure) for each in chunks if each.cache]
         get_team(self._library, self._threads).run(code, length, rows >= _FINE_ROWS * self._threads)
-        for chunk in chunks:
-            if chunk.cache is not None:
-                chunk.cache.length += len(chunk.inputs)
+        for cache, end, unsure in ends:
+            cache.end_run(end, self._layout.earliest(end, unsure) if cache.forgets else 0)
         if hidden:
             return program.hidden[:outputs, : self.spec.width]
         return program.logits[:outputs, : self.spec.output_vocab_size]
@@ -162,5 +164,5 @@ class CpuExecutor:
         if slot == 0:
             needed = sum(2 * round_up(len(chunk.inputs), LANES) for chunk in chunks if chunk.cache is None)
             if needed > self._shared_cache.capacity:
-                self._shared_cache = self.new_cache(needed + needed // 2)
+                self._shared_cache = CpuKVCache(self._layout, needed + needed // 2, shared=True)
         return int(self._shared_cache.address)

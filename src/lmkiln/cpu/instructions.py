@@ -19,7 +19,10 @@ FLOAT_BITS = 0  # in place of 8 or 4: a panel is (inputs, PANEL) Real values
 LEVELS = (-127, -97, -77, -60, -45, -32, -19, -7, 4, 16, 28, 41, 55, 71, 89, 112)  # spaced for a bell curve
 INPUT_GROUP_BYTES = GROUP + 8  # a group of activations: int8 values, a float32 scale, an int32 starting sum
 
-# A cache is a run of blocks of BLOCK tokens. For each layer and key head, a block holds
+# A cache is found by three words: the address of its blocks, that of a ring of blocks for the layers that have a
+# window, and how many blocks go round that ring.
+BLOCKS_AT, RING_AT, RING_SIZE = range(3)
+# A block is of BLOCK tokens. For each layer and key head, it holds
 # keys (head_size, BLOCK), then values (BLOCK, head_size), then room for a float32 scale for each of both.
 BLOCK = 64
 QUERY_TILE = 24  # queries that share one pass over the cache
@@ -31,13 +34,22 @@ SHORT_TEXT = 64
 TOKEN, POSITION, CACHE, FIRST, END = range(5)
 ROW_FIELDS = 5
 
+# The columns of the table that describes a step's sequences to recurrent layers. A sequence has the positions START
+# to STOP_AT. The first UNWANTED of them are in the rows from UNWANTED_AT, and the others in those from WANTED_AT.
+# STATE is an address, or 0 to keep nothing. The matrices there have seen the tokens before SETTLED, and are to see
+# those before SETTLING. Later ones may be taken back, so they are kept only among the recent inputs.
+STATE, START, STOP_AT, UNWANTED, UNWANTED_AT, WANTED_AT, SETTLED, SETTLING = range(8)
+SEQUENCE_FIELDS = 8
+STRIP = 32  # columns of a DeltaNet's matrix that lie together, and stay in a core's first cache while tokens pass
+STRIP_TOKENS = 32  # that pass at a time
+
 # The int64 words that a team shares; those that different threads write are 128 bytes apart.
 DONE = 0
 LIMIT, PROGRAM, BASE, CLAIM_SIZE, THREADS, YIELD, LENGTH, STOP = range(16, 24)
 LANES_AT, LANE_WORDS = 32, 16
 SLOTS = 4  # each thread's share of an instruction can be claimed in this many parts
 
-INSTRUCTION_BYTES = 256  # a Header, then its fields
+INSTRUCTION_BYTES = 320  # a Header, then its fields
 HEADER_BYTES = 32
 
 Buffer = np.ndarray  # (rows, padded width) float32
@@ -70,7 +82,10 @@ class Embed(NamedTuple):
     rows: I64
     table: I64
     tokens: Real
+    scale: float
     positions: Real
+    vocabulary: int  # a TOKEN is so much above its id if it is in a pair's second text
+    second_text: F32
     out: F32
     stride: int
 
@@ -85,6 +100,7 @@ class Norm(NamedTuple):
     shift: F32
     centered: int
     eps: float
+    onto: F32  # if given, it is added, and the source is overwritten
     out: F32
 
 
@@ -105,7 +121,7 @@ class Linear(NamedTuple):
     panels: int
     panel_bytes: int
     bias: F32
-    activation: int  # for SwiGLU a panel holds PANEL / 2 gates, then their values
+    activation: int  # for a gated one, a panel holds PANEL / 2 gates, then their values
     onto: F32
     out: F32
     out_stride: int
@@ -124,10 +140,15 @@ class Attention(NamedTuple):
     kv_heads: int
     head_size: int  # with padding
     true_head_size: int
+    scale: float
+    window: int
+    ringed: int  # whether its keys are in the cache's ring
+    gate_size: int  # for each head, after the values: 0, 1 or head_size
     q_gain: F32
     k_gain: F32
     eps: float
     rotary: F32
+    turned: int  # with padding
     distances: F32  # the middle of the first of (2, heads) rows of biases: by key less query, then by query less key
     distance_stride: int
     head_stride: int
@@ -136,6 +157,40 @@ class Attention(NamedTuple):
     out: F32
     out_stride: int
     scratch: F32  # for each thread: queries, their results, their sums, their scores
+    scratch_stride: int
+
+
+class Recurrent(NamedTuple):
+    """A short convolution, or with `heads` a DeltaNet. A row of its source is a run of units, which are independent.
+
+    A convolution's unit is GROUP channels each of b, c and x. A DeltaNet's is a query and a key; the values of the
+    heads that share them; those heads' gates; then their step sizes and their rates of decay.
+    """
+
+    rows: I64
+    sequences: I64  # their number, then their table
+    source: F32
+    stride: int
+    units: int
+    unit_width: int
+    taps: int
+    weights: F32  # (taps, the units' convolved channels)
+    bias: F32
+    zeros: F32  # what stands before a text
+    recent: int  # rows of the source that a state keeps, in a ring
+    state_offset: int  # of that ring, in floats. The matrices follow it
+    heads: int  # in a unit
+    key_size: int  # with padding, as is the next
+    value_size: int
+    true_key_size: int
+    true_value_size: int
+    log_decay: F32
+    rate_bias: F32
+    gain: F32
+    eps: float
+    out: F32
+    out_stride: int
+    scratch: F32  # for each thread: a unit's matrices, then STRIP_TOKENS convolved rows
     scratch_stride: int
 
 
@@ -156,7 +211,7 @@ class Mix(NamedTuple):
     mix_scale: float
 
 
-KINDS = (Embed, Norm, Linear, Attention)
+KINDS = (Embed, Norm, Linear, Attention, Recurrent)
 
 
 class Frozen(NamedTuple):

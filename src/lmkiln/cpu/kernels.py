@@ -27,6 +27,7 @@ from lmkiln.cpu.instructions import (
     YIELD,
 )
 from lmkiln.cpu.linear_kernels import linear
+from lmkiln.cpu.recurrent_kernels import recurrent
 from lmkiln.cpu.row_kernels import embed, norm
 from lmkiln.jit.atomics import atomic_add, atomic_load, atomic_replace, call_address, pause
 from lmkiln.jit.emit import TARGET
@@ -43,7 +44,7 @@ _as_header = decoder(instructions.Header)
 
 
 def entry_points(real: str) -> dict[str, Callable[[int], int]]:
-    as_embed, as_norm, as_linear, as_attention = (decoder(kind, real) for kind in instructions.KINDS)
+    as_embed, as_norm, as_linear, as_attention, as_recurrent = (decoder(kind, real) for kind in instructions.KINDS)
     cached = "i32" if real == "f16" and TARGET.name.startswith("avx") else real
 
     @kernel
@@ -55,8 +56,10 @@ def entry_points(real: str) -> dict[str, Callable[[int], int]]:
             norm(as_norm(fields), part, parts)
         elif kind == 2:
             linear(as_linear(fields), part, parts, thread, view(0, real))
-        else:
+        elif kind == 3:
             attention(as_attention(fields), part, parts, thread, view(0, cached))
+        else:
+            recurrent(as_recurrent(fields), part, parts, thread)
 
     def work(member: int) -> int:
         """Thread 0 starts a step and returns at its end. The others return when they have long been idle."""

@@ -5,7 +5,7 @@ from numpy import float32
 from lmkiln.cpu.instructions import FLOAT_BITS, GROUP, INPUT_GROUP_BYTES, PANEL, Linear
 from lmkiln.cpu.row_kernels import prepared
 from lmkiln.cpu.tile_kernels import TILE_ROWS, quantised_tile
-from lmkiln.jit.abi import F32, GELU, GELU_TANH, IDENTITY, LANES, SWIGLU, Bytes, Real, Vector
+from lmkiln.jit.abi import F32, GATED, GELU, GELU_TANH, IDENTITY, LANES, SILU, Bytes, Real, Vector
 from lmkiln.jit.emit import TARGET
 from lmkiln.jit.maths import activate, copy, nearest
 from lmkiln.jit.matmul import matmul
@@ -94,8 +94,11 @@ def _finish(op: Linear, tile: F32, first_row: int, rows: int, panel: int) -> Non
     for row in range(rows):
         left, right = load(tile, row * PANEL) + left_bias, load(tile, row * PANEL + LANES) + right_bias
         at = (first_row + row) * op.out_stride
-        if op.activation == SWIGLU:
-            store(op.out, at + panel * LANES, activate(SWIGLU, left)[0] * right)
+        if op.activation == GATED + SILU:
+            store(op.out, at + panel * LANES, activate(SILU, left)[0] * right)
+            continue
+        if op.activation >= GATED:  # a large value would magnify the error of `_coarse_gelu`
+            store(op.out, at + panel * LANES, activate(op.activation - GATED, left)[0] * right)
             continue
         at += panel * PANEL
         if op.bits != FLOAT_BITS and (op.activation == GELU or op.activation == GELU_TANH):

@@ -8,10 +8,11 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from lmkiln.core.blocks import AttentionSpec, MlpSpec, Role, TensorSpec, distance_buckets
+from lmkiln.core.blocks import Role, distance_buckets
 from lmkiln.core.spec import Spec
 from lmkiln.core.weights import real_dtype
 from lmkiln.cpu.instructions import FLOAT_BITS, GROUP, PANEL, group_bytes
+from lmkiln.cpu.places import padded, tensor_places, turned_places
 from lmkiln.cpu.quantise import quantised_panels
 from lmkiln.errors import UserError
 from lmkiln.jit.abi import LANES, round_up
@@ -35,45 +36,6 @@ class Entry(NamedTuple):
     offset: int
 
 
-def _padded(places: int | np.ndarray, multiple: int) -> np.ndarray:
-    places = np.arange(places) if isinstance(places, int) else places
-    return np.concatenate([places, np.full(-len(places) % multiple, -1)])
-
-
-def head_places(head_size: int, rotary: bool, heads: int = 1) -> np.ndarray:
-    """Each head, or each half of a rotary one, is padded to whole vectors."""
-    size = head_size // 2 if rotary else head_size
-    places = _padded(size, LANES)
-    return np.where(places < 0, -1, places + np.arange(0, heads * head_size, size)[:, None]).ravel()
-
-
-def _places(name: str, tensor: TensorSpec) -> tuple[np.ndarray, np.ndarray | None]:
-    """The sources of a layer's packed rows and columns. A vector has no columns, and a bias its matrix's rows."""
-    rows, columns = np.arange(tensor.shape[0]), np.arange(tensor.shape[-1])
-    match tensor.role, tensor.part:
-        case "norm" | "depth_vector", _:
-            return _padded(rows, GROUP), None
-        case "qk_norm", AttentionSpec() as part:
-            return head_places(part.head_size, bool(part.rotary)), None
-        case "qkv", AttentionSpec() as part:
-            rows = head_places(part.head_size, bool(part.rotary), part.heads + 2 * part.kv_heads)
-        case "attention_out", AttentionSpec() as part:
-            rows, columns = _padded(rows, GROUP), head_places(part.head_size, bool(part.rotary), part.heads)
-        case "mlp_up", MlpSpec() as part:
-            if part.activation == "swiglu":  # a vector of gates, then the vector of their values
-                gates = _padded(part.width, LANES).reshape(-1, LANES)
-                rows = np.hstack([gates, np.where(gates < 0, -1, gates + part.width)]).ravel()
-        case "mlp_down", _:
-            rows = _padded(rows, GROUP)
-        case "depth_query", _:
-            pass
-        case "depth_key", _:  # stored transposed
-            rows, columns = _padded(columns, GROUP), rows
-        case _:
-            raise NotImplementedError(f"The CPU executor has no layout for {name}, whose role is {tensor.role}.")
-    return _padded(rows, PANEL), _padded(columns, GROUP) if len(tensor.shape) == 2 else None
-
-
 class Packing:
     """The file's layout, which follows from the spec and the precision alone."""
 
@@ -81,13 +43,14 @@ class Packing:
         self.spec, self.precision, self.real = spec, precision, real_dtype(REALS[precision])
         self.entries: dict[str, Entry] = {}
         self.size = 0
-        self._tensors, width = spec.tensor_specs(), _padded(spec.width, GROUP)
+        self._tensors, width = spec.tensor_specs(), padded(spec.width, GROUP)
         self.rotary_names = {rotary: f"rotary.{number}" for number, rotary in enumerate(spec.rotaries)}
         for name, tensor in self._tensors.items():
-            if tensor.role not in ("embedding", "positions", "distances", "head", "classifier"):  # see below
-                rows, columns = _places(name, tensor)
-                self._add(name, name, rows, columns, None if columns is None else self._bits(tensor.role))
-        outputs = _padded(spec.output_vocab_size, PANEL)
+            if tensor.role not in ("embedding", "positions", "distances", "head", "classifier", "dense"):  # see below
+                rows, columns = tensor_places(name, tensor)
+                bits = self._bits(tensor.role) if len(tensor.shape) == 2 else None
+                self._add(name, name, rows, columns, bits, np.float32 if bits is None else None)
+        outputs = padded(spec.output_vocab_size, PANEL)
         if not spec.causal:  # an encoder predicts nothing, and its head would be most of the file
             outputs = np.full(PANEL, -1)
         self._add("head.weight", spec.head_name, outputs, width, self._bits("head"))
@@ -97,17 +60,17 @@ class Packing:
         if spec.positions == "learned":
             self._add("positions.weight", "positions.weight", np.arange(spec.context), width)
         for rotary, name in self.rotary_names.items():
-            self._add(name, "", np.arange(spec.context), head_places(rotary.head_size, True), dtype=np.float32)
+            self._add(name, "", np.arange(spec.context), turned_places(rotary.size), dtype=np.float32)
         if spec.distance_buckets:  # with room on both sides for a whole vector to be loaded
             self._add(
                 "distances", "", np.arange(2 * spec.heads), np.arange(2 * (spec.context + LANES) + 1), dtype=np.float32
             )
 
     def _bits(self, role: Role) -> int:
-        """int4 spares the two matrices that lose most by it."""
+        """int4 spares the matrices that lose most by it."""
         if not self.precision.startswith("int") or role in ("depth_query", "depth_key"):
             return FLOAT_BITS
-        return 4 if self.precision == "int4" and role not in ("head", "qkv") else 8
+        return 4 if self.precision == "int4" and role not in ("head", "qkv", "mixer_in") else 8
 
     def _add(
         self,
@@ -135,8 +98,10 @@ class Packing:
             file.write(bytes(min(_HUGE_WRITE, self.size - start)))
         for name, entry in self.entries.items():
             if entry.source:
-                tensor = weights[entry.source]
-                self.write_entry(file, name, tensor.T if self._tensors[entry.source].role == "depth_key" else tensor)
+                tensor, role = weights[entry.source], self._tensors[entry.source].role
+                if role in ("depth_key", "mixer_taps") and tensor.ndim > 1:
+                    tensor = tensor.reshape(len(tensor), -1).T
+                self.write_entry(file, name, tensor)
                 del tensor  # before the next is read
         for rotary, name in self.rotary_names.items():
             self.write_entry(file, name, rotary.table(self.spec.context))
@@ -148,12 +113,23 @@ class Packing:
         if self.spec.norm_bias:
             self.write_entry(file, "head.shift", weights["norm.bias"])
 
+    def _factor(self, name: str) -> float:
+        """The spec's scales go into the last weights before them."""
+        if name in ("head.weight", "head.bias"):
+            return self.spec.logit_scale
+        module = name.rpartition(".")[0]
+        last = module.endswith("_output_norm" if self.spec.output_norms else (".out", ".down"))
+        return self.spec.residual_scale if last else 1.0
+
     def write_entry(self, file: IO[bytes], name: str, tensor: np.ndarray) -> None:
-        entry = self.entries[name]
+        entry, factor = self.entries[name], self._factor(name)
         file.seek(entry.offset)
         for block in _blocks(entry, tensor):
+            block = block if factor == 1 else block * np.float32(factor)
             if not np.isfinite(block).all():
                 raise UserError(f"The tensor {entry.source or name} holds NaN or infinity, so the model cannot run.")
+            if entry.dtype == np.float16 and np.abs(block).max() > np.finfo(np.float16).max:
+                raise UserError(f"The tensor {entry.source} is too large for float16. Use the precision bf16 or f32.")
             if entry.bits:
                 block = quantised_panels(block, entry.bits, current_target().weight_offset)
             elif entry.bits == FLOAT_BITS:

@@ -1,24 +1,21 @@
 """The CPU executor's layer loop: it runs once, and writes down the instructions for every later step."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from lmkiln.core.blocks import AttentionSpec, MlpSpec, SublayerSpec
+from lmkiln.core.blocks import AttentionSpec, ConvSpec, DeltaNetSpec, MlpSpec, SublayerSpec
 from lmkiln.core.executor import MAX_LOGIT_ROWS
 from lmkiln.cpu import instructions as isa
+from lmkiln.cpu.cache import CacheLayout, matrix_size, recent_rows
 from lmkiln.cpu.instructions import Buffer, Source
-from lmkiln.cpu.packing import Packing, head_places
+from lmkiln.cpu.packing import Packing
+from lmkiln.cpu.places import head_places, mixed_places, turned_places, unit_places
 from lmkiln.cpu.residuals import RESIDUALS
-from lmkiln.jit.abi import ACTIVATIONS, IDENTITY, LANES, SWIGLU, aligned_zeros, encode, round_up
+from lmkiln.jit.abi import ACTIVATIONS, GATED, IDENTITY, LANES, aligned_zeros, encode, round_up
 
-
-@cache
-def _padded_head_size(attention: AttentionSpec) -> int:
-    return len(head_places(attention.head_size, bool(attention.rotary)))
+_RECURRENT_WEIGHTS = ("taps.weight", "taps.bias", "log_decay", "rate_bias", "norm.weight")
 
 
 class Program:
@@ -27,12 +24,11 @@ class Program:
     def __init__(self, packing: Packing, weights: Mapping[str, np.ndarray], max_rows: int, threads: int) -> None:
         self.spec = spec = packing.spec
         self._packing, self.weights, self._max_rows = packing, weights, max_rows
-        # Where each layer starts in one block of a KV cache, in values, and then that block's size.
-        sizes = (block.mixer.kv_heads * isa.head_block_size(_padded_head_size(block.mixer)) for block in spec.blocks)
-        *self._cache_offsets, self.cache_block_size = accumulate(sizes, initial=0)
+        self.cache_layout = CacheLayout(spec, np.dtype(packing.real).itemsize, max_rows)
         # The number of rows; the number with outputs, which come first; then the table of rows.
         self.step = aligned_zeros(2 + max_rows * isa.ROW_FIELDS, np.int64)
         self._rows = self.step[0:]
+        self.sequences = aligned_zeros(1 + max_rows * isa.SEQUENCE_FIELDS, np.int64)
         self._instructions: list[Any] = []  # these two also keep alive every array that they point to
         self._mixes: list[isa.Mix] = []
         self._shared: dict[tuple[str, int], Buffer] = {}
@@ -42,8 +38,9 @@ class Program:
         self.zeros = aligned_zeros(self.input.shape[1])
         self._scratch = aligned_zeros((threads, round_up(self._scratch_size(), 1024)))
 
-        positions = weights.get("positions.weight")
-        self._emit(isa.Embed, self.step[2:], weights["embed.weight"], positions, self.input, self.input.shape[1])
+        tables = (weights["embed.weight"], spec.embedding_scale, weights.get("positions.weight"))
+        pairs = (spec.vocab_size, weights.get("second_text", self.zeros))
+        self._emit(isa.Embed, self.step[2:], *tables, *pairs, self.input, self.input.shape[1])
         x = RESIDUALS[spec.residual](self, self.input)
         body = self._instructions[:]
         self.norm("norm", x, self.hidden)
@@ -62,8 +59,10 @@ class Program:
         entries = self._packing.entries.values()
         widest = max(len(entry.columns) for entry in entries if entry.bits is not None and entry.columns is not None)
         needs = [(self._max_rows + 8) * (widest + LANES)]
-        for attention in {block.mixer for block in self.spec.blocks}:
-            size, queries = _padded_head_size(attention), max(isa.QUERY_TILE, attention.heads)
+        for part in {block.mixer for block in self.spec.blocks if isinstance(block.mixer, DeltaNetSpec)}:
+            needs.append(part.heads * matrix_size(part) + isa.STRIP_TOKENS * (unit_places(part).shape[1] + LANES))
+        for attention in set(self.spec.attentions.values()):
+            size, queries = len(head_places(attention)), max(isa.QUERY_TILE, attention.heads)
             needs.append((queries + 2) * (2 * size + self.spec.context + 3 * LANES))  # with two rows of scales
             needs.append((isa.SHORT_TEXT + 2 * LANES) * (size + LANES))
         return max(needs)
@@ -79,18 +78,27 @@ class Program:
         self, sublayer: SublayerSpec, x: Source, onto: Buffer | None, out: Buffer, normed: bool = False
     ) -> None:
         """Write its output for `x` to `out`, added to `onto` if given. `normed` says that `x` is past the norm."""
-        layer, name, norm, part = sublayer
+        layer, name, norm, part, output_norm = sublayer
         if isinstance(part, MlpSpec):
-            inner = self._shared_buffer("inner", part.width)
+            inner, last = self._shared_buffer("inner", part.width), f"{name}.down"
             self.linear(f"{name}.up", x, inner, None if normed else norm, activation=ACTIVATIONS[part.activation])
-            self.linear(f"{name}.down", Source(inner), out, onto=onto)
         else:
-            qkv = self._shared_buffer("qkv", (part.heads + 2 * part.kv_heads) * _padded_head_size(part))
-            self.linear(f"{name}.qkv", x, qkv, None if normed else norm)
-            self.linear(f"{name}.out", Source(self._attend(layer, name, part, qkv)), out, onto=onto)
+            first, last = f"{name}.{'qkv' if isinstance(part, AttentionSpec) else 'input'}", f"{name}.out"
+            joint = self._shared_buffer("joint", len(self._packing.entries[f"{first}.weight"].rows))
+            self.linear(first, x, joint, None if normed else norm)
+            if isinstance(part, AttentionSpec):
+                inner = self._attend(layer, name, part, joint)
+            else:
+                inner = self._recur(layer, name, part, joint)
+        if output_norm is None:
+            self.linear(last, Source(inner), out, onto=onto)
+        else:
+            self.linear(last, Source(inner), unnormed := self._shared_buffer("unnormed", self.spec.width))
+            self.norm(output_norm, Source(unnormed), out, onto)
 
     def _attend(self, layer: int, name: str, attention: AttentionSpec, qkv: Buffer) -> Buffer:
-        head_size = _padded_head_size(attention)
+        head_size, layout = len(head_places(attention)), self.cache_layout
+        ringed = bool(attention.window) and self.spec.causal
         mixed = self._shared_buffer("mixed", attention.heads * head_size)
         distances = self.weights.get("distances")
         store = isa.Attention(
@@ -104,31 +112,58 @@ class Program:
             kv_heads=attention.kv_heads,
             head_size=head_size,
             true_head_size=attention.head_size,
+            scale=attention.scale,
+            window=attention.window,
+            ringed=ringed,
+            gate_size=head_size if attention.gate_size > 1 else attention.gate_size,
             q_gain=self.weights.get(f"{name}.q_norm.weight"),
             k_gain=self.weights.get(f"{name}.k_norm.weight"),
             eps=attention.norm_eps,
             rotary=self.weights[self._packing.rotary_names[attention.rotary]] if attention.rotary else None,
+            turned=len(turned_places(attention.turned)),
             distances=None if distances is None else distances[0, distances.shape[1] // 2 :],
             distance_stride=0 if distances is None else distances.shape[1],
             head_stride=isa.head_block_size(head_size),
-            layer_offset=self._cache_offsets[layer],
-            block_stride=self.cache_block_size,
+            layer_offset=layout.offsets[layer],
+            block_stride=layout.ring_block_size if ringed else layout.block_size,
             out=mixed,
             out_stride=mixed.shape[1],
             scratch=self._scratch,
             scratch_stride=self._scratch.shape[1],
         )
-        if layer == self.spec.layers - 1:
-            self._rows = self.step[1:]  # with the last keys stored, only the rows with outputs still matter
+        self._past_mixing(layer)
         self._instructions += [store, store._replace(rows=self._rows, stores=0, attends=1)]
         return mixed
+
+    def _recur(self, layer: int, name: str, part: ConvSpec | DeltaNetSpec, source: Buffer) -> Buffer:
+        mixed, (units, unit_width) = self._shared_buffer("recurred", len(mixed_places(part))), unit_places(part).shape
+        sizes: tuple[int, ...] = (0,) * 5
+        if isinstance(part, DeltaNetSpec):
+            padded = round_up(part.key_size, LANES), round_up(part.value_size, isa.STRIP)
+            sizes = (part.heads // part.key_heads, *padded, part.key_size, part.value_size)
+        weights = {key: self.weights.get(f"{name}.{key}") for key in _RECURRENT_WEIGHTS}
+        self._emit(
+            isa.Recurrent,
+            *(self.sequences, source, source.shape[1], units, unit_width),
+            *(part.taps, weights["taps.weight"], weights["taps.bias"], aligned_zeros(unit_width)),
+            *(recent_rows(part), self.cache_layout.offsets[layer], *sizes),
+            *(weights["log_decay"], weights["rate_bias"], weights["norm.weight"], self.spec.norm_eps),
+            *(mixed, mixed.shape[1], self._scratch, self._scratch.shape[1]),
+        )
+        self._past_mixing(layer)
+        return mixed
+
+    def _past_mixing(self, layer: int) -> None:
+        """Once the last layer has stored what it keeps of each token, only the rows with outputs still matter."""
+        if layer == self.spec.layers - 1:
+            self._rows = self.step[1:]
 
     def _norm_fields(self, name: str | None, x: Source) -> tuple[Any, ...]:
         gain, shift = self.weights.get(f"{name}.weight"), self.weights.get(f"{name}.bias", self.zeros)
         return (*x, x.rows.shape[1], self.spec.width, gain, shift, self.spec.norm == "layer", self.spec.norm_eps)
 
-    def norm(self, name: str | None, x: Source, out: Buffer) -> None:
-        self._emit(isa.Norm, *self._norm_fields(name, x), out)
+    def norm(self, name: str | None, x: Source, out: Buffer, onto: Buffer | None = None) -> None:
+        self._emit(isa.Norm, *self._norm_fields(name, x), onto, out)
 
     def linear(
         self,
@@ -141,7 +176,7 @@ class Program:
     ) -> None:
         panels, entry = self.weights[f"{name}.weight"], self._packing.entries[f"{name}.weight"]
         assert entry.columns is not None and len(entry.columns) == x.rows.shape[1]
-        assert len(entry.rows) <= out.shape[1] * (2 if activation == SWIGLU else 1)
+        assert len(entry.rows) <= out.shape[1] * (2 if activation >= GATED else 1)
         self._emit(
             isa.Linear,
             *self._norm_fields(norm, x),

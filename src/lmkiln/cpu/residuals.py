@@ -12,11 +12,11 @@ if TYPE_CHECKING:
 
 
 def standard(program: "Program", x: Buffer) -> Source:
-    post_norm = program.spec.residual == "post_norm"
-    for sublayer in program.spec.sublayers:
-        if post_norm:
+    wiring = program.spec.wiring
+    for index, sublayer in enumerate(wiring.sublayers):
+        if normed := wiring.norms_stream(index):
             program.norm(sublayer.norm, Source(x), x)
-        program.sublayer(sublayer, Source(x), onto=x, out=x, normed=post_norm)
+        program.sublayer(sublayer, Source(x), onto=x, out=x, normed=normed)
     return Source(x)
 
 
@@ -65,6 +65,8 @@ def over_depth(program: "Program", embedded: Buffer) -> Source:
     return mixed(len(wiring.sublayers))
 
 
-RESIDUALS = {"standard": standard, "post_norm": standard, "gated": gated} | dict.fromkeys(
-    ("full", "block", "delta"), over_depth
+RESIDUALS = (
+    dict.fromkeys(("standard", "post_norm", "embedding_norm"), standard)
+    | {"gated": gated}
+    | dict.fromkeys(("full", "block", "delta"), over_depth)
 )

@@ -12,9 +12,12 @@ _as_mix = decoder(Mix)
 def embed(op: Embed, part: int, parts: int) -> None:
     for row in share(op.rows[0], part, parts):
         token, position = op.table[row * ROW_FIELDS + TOKEN], op.table[row * ROW_FIELDS + POSITION]
-        out = op.out + row * op.stride
+        out, second = op.out + row * op.stride, token >= op.vocabulary
+        token -= op.vocabulary if second else 0
         for index in range(0, op.stride, LANES):
-            value = load(op.tokens, token * op.stride + index) if token >= 0 else load(out, index)
+            value = (load(op.tokens, token * op.stride + index) if token >= 0 else load(out, index)) * op.scale
+            if second:
+                value += load(op.second_text, index)
             if given(op.positions):
                 value += load(op.positions, position * op.stride + index)
             store(out, index, value)
@@ -49,4 +52,7 @@ def prepared(op: Norm | Linear, row: int, out: F32) -> F32:
 @kernel
 def norm(op: Norm, part: int, parts: int) -> None:
     for row in share(op.rows[0], part, parts):
-        prepared(op, row, op.out + row * op.stride)
+        at = row * op.stride
+        normed = prepared(op, row, (op.source if given(op.onto) else op.out) + at)
+        for index in range(0, op.stride if given(op.onto) else 0, LANES):
+            store(op.out, at + index, load(normed, index) + load(op.onto, at + index))

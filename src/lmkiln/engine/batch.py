@@ -29,16 +29,16 @@ class Group:
 
 
 class Batch:
-    """Caches count at their capacity. Together they stay within `token_limit`, unless one request runs alone."""
+    """Caches count at their capacity. Together they stay within `limit` bytes, unless one request runs alone."""
 
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
-        self.token_limit = _RUNNING_CACHE_BYTES // executor.cache_bytes_per_token
+        self.limit = _RUNNING_CACHE_BYTES
         self.prefixes = PrefixCache()
         self.running: dict[Request, Group] = {}  # the oldest first
 
-    def _free_tokens(self) -> int:
-        return self.token_limit - sum(request.cache.capacity for request in self.running if request.cache)
+    def _free_bytes(self) -> int:
+        return self.limit - sum(request.cache.nbytes for request in self.running if request.cache)
 
     def _capacity(self, tokens: int) -> int:
         return round_up(min(tokens, self._executor.spec.context), CACHE_BLOCK)
@@ -55,10 +55,11 @@ class Batch:
             request = group.waiting[0]
             if not request.done and request not in self.running:  # Ctrl-C may have come just after it joined
                 capacity = self._capacity(min(request.most_cached, len(request.window) + _REPLY_ROOM))
-                large, free = capacity > _SMALL_SHARE * self.token_limit, self._free_tokens()
+                size = self._executor.cache_bytes(capacity)
+                large, free = size > _SMALL_SHARE * self.limit, self._free_bytes()
                 if large:
-                    free = 0 if large_must_wait else free - int(2 * _SMALL_SHARE * self.token_limit)
-                if self.running and capacity > free:
+                    free = 0 if large_must_wait else free - int(2 * _SMALL_SHARE * self.limit)
+                if self.running and size > free:
                     large_must_wait = True
                     continue
                 if self._follows(request):
@@ -72,22 +73,27 @@ class Batch:
 
     def _follows(self, request: Request) -> bool:
         """Whether another request is still reading a long prefix that this one could then copy."""
-        return bool(self.prefixes.token_limit) and any(
-            shared_length(other.window, request.window) - other.cache.length > 4 * SHORTEST_PREFIX
-            for other in self.running
-            if other.cache and other.cache.length + 1 < len(other.window)
-        )
+        for other in self.running if self.prefixes.limit else ():
+            if other.cache and other.cache.length + 1 < len(other.window):
+                shared = min(shared_length(other.window, request.window), len(request.window) - 1)
+                if shared - other.cache.length > (SHORTEST_PREFIX if other.cache.forgets else 4 * SHORTEST_PREFIX):
+                    other.branches.add(shared)
+                    return True
+        return False
 
     def _give_cache(self, request: Request, capacity: int, free: int) -> None:
         """One that starts with as much of the request's window as another cache holds."""
         others = (Entry(other.window, other.cache, 0) for other in self.running if other.cache)
         found = self.prefixes.find(request.window, others)
+        if found and found.shared >= found.length + SHORTEST_PREFIX:
+            request.branches.add(found.shared)  # a third prompt may well part there too
         if found and found.continued:
-            if capacity <= found.cache.capacity <= max(capacity, free):
+            if capacity == found.cache.capacity or (capacity < found.cache.capacity and found.cache.nbytes <= free):
                 found.cache.trim(found.length)
                 request.cache = found.cache
                 return
-            if (roomy := self._capacity(max(_CHAT_ROOM, 2 * capacity))) <= min(free, self.prefixes.token_limit):
+            roomy = self._capacity(max(_CHAT_ROOM, 2 * capacity))
+            if self._executor.cache_bytes(roomy) <= min(free, self.prefixes.limit):
                 capacity = roomy
         self._allocate(request, capacity, found)
 
@@ -106,14 +112,14 @@ class Batch:
         old = request.cache
         assert old is not None
         capacity = self._capacity(min(request.most_cached, 2 * old.capacity))
-        while capacity - old.capacity > self._free_tokens() and len(self.running) > 1:
+        while self._executor.cache_bytes(capacity) - old.nbytes > self._free_bytes() and len(self.running) > 1:
             newest, group = next(reversed(self.running.items()))
             group.waiting.appendleft(newest)
             newest.cache = None
             del self.running[newest]
             if newest is request:
                 return
-        self._allocate(request, capacity, Found(old, old.length, continued=True))
+        self._allocate(request, capacity, Found(old, old.length, old.length, continued=True))
 
     def retire(self) -> bool:
         """Let the finished requests go, and say whether there were any."""

@@ -71,8 +71,9 @@ def embed_texts(
     dimensions: int,
     normalize: bool | None,
     truncate: bool,
+    stages: Callable[[np.ndarray], np.ndarray],
 ) -> Embedded:
-    """Each text is a string, or ids that `checked_ids` takes."""
+    """Each text is a string, or ids that `checked_ids` takes. Its pooled states pass through `stages`."""
     vectors, row, tokens = np.empty((len(texts), dimensions), np.float32), 0, 0
     sizes = [(1, len(text) if isinstance(text, str) else 0) for text in texts]
     with progress_bar("Embedding") as show:
@@ -82,7 +83,7 @@ def embed_texts(
             ids = [next(strings) if isinstance(text, str) else checked_ids(text) for text in some]
             windows = [splitter.split(splitter.cut(each, splitter.limit) if truncate else each) for each in ids]
             tokens += sum(len(window) for each in windows for window in each)
-            for pooled in _embed(scheduler, windows, splitter.pooling.mode, splitter.unpooled):
+            for pooled in map(stages, _embed(scheduler, windows, splitter.pooling.mode, splitter.unpooled)):
                 # sentence-transformers shortens a vector after its own normalising, and before the caller's.
                 if splitter.pooling.normalize and normalize is None:
                     pooled = unit(pooled)
@@ -98,7 +99,7 @@ def _embed(scheduler: Scheduler, texts: Sequence[Windows], mode: str, unpooled: 
     counts = np.array(list(map(len, texts)))
     ends, done, waiting = np.cumsum(counts), 0, list[np.ndarray]()
     ready = 0  # windows so far
-    for vectors in _embed_windows(scheduler, [window for text in texts for window in text], mode, unpooled):
+    for vectors in embed_windows(scheduler, [window for text in texts for window in text], mode, unpooled):
         waiting.append(vectors)
         ready += len(vectors)
         whole = int(np.searchsorted(ends, ready, side="right"))
@@ -112,16 +113,18 @@ def _embed(scheduler: Scheduler, texts: Sequence[Windows], mode: str, unpooled: 
             done = whole
 
 
-def _embed_windows(scheduler: Scheduler, windows: Windows, mode: str, unpooled: int) -> Iterator[np.ndarray]:
-    """Nothing is padded."""
+def embed_windows(
+    scheduler: Scheduler, windows: Windows, mode: str, unpooled: int = 0, second: int = 0
+) -> Iterator[np.ndarray]:
+    """Nothing is padded. If they are pairs, their second texts all start at `second`."""
     for start, end in runs_that_fit([(len(window),) for window in windows], (scheduler.max_rows,)):
         some = windows[start:end]
-        lengths = [max(1, len(window) - unpooled) for window in some]
+        lengths = [1 if mode == "last" else max(1, len(window) - unpooled) for window in some]
         if len(some[0]) > scheduler.max_rows:
             states = np.concatenate(list(prefill(scheduler, some[0], len(some[0]) - lengths[0], hidden=True)))
             vectors = _pooled(states, lengths, mode)
         else:
-            chunks = [Chunk(window, None, length) for window, length in zip(some, lengths, strict=True)]
+            chunks = [Chunk(window, None, length, second=second) for window, length in zip(some, lengths, strict=True)]
             with scheduler.exclusive() as executor:
                 vectors = _pooled(executor.run(chunks, hidden=True), lengths, mode)
         yield vectors

@@ -7,11 +7,13 @@ only if the sampler then draws that very token, so a reply is the same with and 
 from collections.abc import Sequence
 from typing import Protocol
 
+from lmkiln.core.executor import MOST_UNSURE
+
 # How often a guess is right after a match of 1 to 8 tokens, as seen with SmolLM2 and GPT-2. Each reply adjusts it.
 _CHANCES = (0.0, 0.17, 0.42, 0.5, 0.6, 0.68, 0.75, 0.82, 0.9)
 _LONGEST_MATCH = len(_CHANCES) - 1
 _LEARNING_RATE = 0.1  # a chance then follows about the last ten guesses
-_MOST_GUESSES = 11  # with the token itself, 12 rows: whole tiles of the matrix kernels
+_MOST_GUESSES = MOST_UNSURE - 1  # with the token itself, 12 rows: whole tiles of the matrix kernels
 _REMEMBERED = 1 << 14  # tokens; bounds what a search costs at each step
 _CODES = 0x110000  # the characters that Unicode has
 

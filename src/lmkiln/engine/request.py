@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lmkiln.core.executor import KVCache
+from lmkiln.core.cache import KVCache
 from lmkiln.core.tokenizer import TextStream
 from lmkiln.core.tools import ToolCall
 from lmkiln.engine.constraints import Constraint
@@ -82,6 +82,7 @@ class Request:
         self._parser, self._parse, self._whole = form.parser, form.parse, False
         self._forced = deque(form.constraint.forced() if form.constraint else ())
         self.cache: KVCache | None = None
+        self.branches: set[int] = set()  # where other prompts part from this one, for a cache that needs snapshots
         self.tokens: list[int] = []
         self.logprobs = None if logprobs is None else Logprobs(logprobs)
         self.pieces: deque[Piece] = deque()  # that nobody has taken yet
@@ -101,6 +102,7 @@ class Request:
         assert self.cache is not None
         count = len(self.window) - max(self._context // 2, self._kept + 1)
         self.cache.trim(0)
+        self.branches.clear()
         del self.window[self._kept : self._kept + count]
         self.tokens_forgotten += count
 

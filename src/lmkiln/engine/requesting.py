@@ -157,7 +157,9 @@ class RequestMaker:
 
     def requests(self, prompts: Iterable[Prompt | ChatPrompt], options: GenerationOptions) -> list[Request]:
         """Checked requests, not yet handed to the scheduler."""
-        if not self._spec.causal:
+        if self._spec.scorer:
+            raise UserError(f"{self._name} scores texts, and cannot write any. Use classify or rerank.")
+        if not self._manifest.writes:
             raise UserError(f"{self._name} is an encoder: it can embed text, but not write any.")
         defaults, stopping = self._manifest.sampling, self._manifest.stopping
         sampling = defaults.replace(**{name: options.get(name) for name in type(defaults).model_fields})

@@ -11,8 +11,10 @@ from operator import attrgetter, itemgetter
 
 import numpy as np
 
-from lmkiln.core.executor import Chunk, Executor
+from lmkiln.core.cache import KVCache
+from lmkiln.core.executor import MOST_UNSURE, Chunk, Executor
 from lmkiln.engine.batch import Batch, Group
+from lmkiln.engine.prefix_cache import SHORTEST_PREFIX
 from lmkiln.engine.request import Request
 from lmkiln.system.processes import watch_forks
 
@@ -52,7 +54,7 @@ class Scheduler:
 
     def keep_prefixes(self, size: int) -> None:
         """Keep this many bytes of finished replies' caches."""
-        self.batch.prefixes.token_limit = size // self._executor.cache_bytes_per_token
+        self.batch.prefixes.limit = size
 
     @property
     def busy(self) -> bool:
@@ -143,7 +145,8 @@ class Scheduler:
                 room = min(request.most_cached, request.cache.capacity) - len(request.window)
                 guesses = request.proposer.propose(request.tokens, least_chance, min(spare, room))
                 spare -= len(guesses)
-            scheduled.append((request, Chunk([request.window[-1], *guesses], request.cache, 1 + len(guesses)), guesses))
+            chunk = Chunk([request.window[-1], *guesses], request.cache, 1 + len(guesses), len(guesses))
+            scheduled.append((request, chunk, guesses))
         return scheduled + _prefill_chunks(prefilling, spare) if prefilling else scheduled
 
     def _update(self, scheduled: list[Scheduled], logits: np.ndarray, raising: bool) -> None:
@@ -151,6 +154,8 @@ class Scheduler:
         row = 0
         for request, chunk, guesses in scheduled:
             try:
+                if not request.tokens and chunk.cache and chunk.cache.forgets and self.batch.prefixes.limit:
+                    _snapshot(request, chunk.cache)
                 for place in range(chunk.outputs):
                     request.advance(logits[row + place, : self.choices])
                     if request.done or place == len(guesses) or request.tokens[-1] != guesses[place]:
@@ -172,6 +177,12 @@ class Scheduler:
             self._executor.release_memory()
 
 
+def _snapshot(request: Request, cache: KVCache) -> None:
+    """Where another prompt has parted from this one, and at its end, where a chat's next turn may."""
+    if cache.length in request.branches or cache.length == len(request.window) >= SHORTEST_PREFIX:
+        cache.snapshot()
+
+
 def _prefill_chunks(requests: list[Request], rows: int) -> list[Scheduled]:
     """Share out rows between prompts, which come oldest first. The one with the least left to read is served first."""
     unread = {request: len(request.window) - request.cache.length for request in requests if request.cache}
@@ -187,6 +198,11 @@ def _prefill_chunks(requests: list[Request], rows: int) -> list[Scheduled]:
     for request, count in shares.items():
         if count:
             start = len(request.window) - unread[request]
-            chunk = Chunk(request.window[start : start + count], request.cache, int(count == unread[request]))
+            if request.cache and request.cache.forgets:
+                count = min([count, *(branch - start for branch in request.branches if branch > start)])
+            last = count == unread[request]
+            # Some templates write a prompt's last few tokens otherwise once they are history.
+            unsure = min(count, MOST_UNSURE) if last and not request.tokens else 0
+            chunk = Chunk(request.window[start : start + count], request.cache, int(last), unsure)
             scheduled.append((request, chunk, []))
     return scheduled

@@ -38,11 +38,16 @@ def next_logits(scheduler: Scheduler, prompts: Sequence[list[int]]) -> Iterator[
     """The logits after each prompt. What one shares with the one before is not read again."""
     with scheduler.exclusive() as executor:
         cache = executor.new_cache(max(map(len, prompts)))
-    for earlier, tokens in pairwise([[], *prompts]):
-        cache.trim(min(shared_length(earlier, tokens), len(tokens) - 1))
-        while (end := min(len(tokens), cache.length + executor.max_rows)) > cache.length:
-            with scheduler.exclusive():
-                logits = executor.run([Chunk(tokens[cache.length : end], cache, int(end == len(tokens)))]).copy()
+    shared = [min(shared_length(earlier, tokens), len(tokens) - 1) for earlier, tokens in pairwise([[], *prompts])]
+    for tokens, start, branch in zip(prompts, shared, [*shared[1:], 0], strict=True):
+        with scheduler.exclusive():
+            cache.trim(start)
+        for stop in (branch if cache.forgets else 0, len(tokens)):
+            while (end := min(stop, cache.length + executor.max_rows)) > cache.length:
+                with scheduler.exclusive():
+                    logits = executor.run([Chunk(tokens[cache.length : end], cache, int(end == len(tokens)))]).copy()
+                    if end == branch:
+                        cache.snapshot()
         yield logits[0]
 
 

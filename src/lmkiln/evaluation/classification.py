@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lmkiln.engine.pooling import sigmoid
 from lmkiln.errors import UserError
 from lmkiln.readers.records import Answered
 
@@ -51,13 +52,19 @@ def calibration_error(chances: np.ndarray, truths: np.ndarray) -> float:
 
 def class_probabilities(model: "Model", texts: Sequence[str]) -> np.ndarray:
     """(texts, classes)"""
-    if not model.checkpoint.manifest.labels.names:
+    labels = model.checkpoint.manifest.labels
+    if model.checkpoint.manifest.reranks:
+        raise UserError(f"{model.short_name} is a cross-encoder: it has no labels, and scores pairs with `rerank`.")
+    if not labels.names:
         raise UserError(f"{model.short_name} is not a classifier. `lmkiln train` makes one of texts with labels.")
     if not all(isinstance(text, str) for text in texts):
         raise UserError("Give a text, or a list of texts.")
-    vectors, directions = model.embed(texts, normalize=True, prompt_name="query"), model.class_directions
+    if model.spec.scorer:
+        scores = model.pooler.label_scores(model.scheduler, texts).astype(np.float64)
+        return sigmoid(scores) if labels.activation == "sigmoid" else probabilities(scores, 1.0)
+    vectors, directions = model.embed(texts, normalize=True, prompt_name="query"), model.pooler.class_directions
     # Row by row, so that a text's figures do not depend on its batch.
-    return probabilities(np.einsum("tw,cw->tc", vectors, directions), model.checkpoint.manifest.labels.sharpness)
+    return probabilities(np.einsum("tw,cw->tc", vectors, directions), labels.sharpness)
 
 
 def classify(model: "Model", texts: Sequence[str]) -> list[Classification]:
@@ -72,9 +79,15 @@ def classify(model: "Model", texts: Sequence[str]) -> list[Classification]:
 def measure(model: "Model", rows: Sequence[Answered]) -> dict[str, Any]:
     """A label that the model does not have counts as one that it got wrong."""
     names = model.checkpoint.manifest.labels.names
+    spelt = {name.casefold(): name for name in names}  # a pretrained model's POSITIVE is a sheet's positive
+    rows = [
+        row if row.answer in names else row._replace(answer=spelt.get(row.answer.casefold(), row.answer))
+        for row in rows
+    ]
     numbers = {name: number for number, name in enumerate(dict.fromkeys([*names, *(row.answer for row in rows)]))}
     if all(numbers[row.answer] >= len(names) for row in rows):
-        raise UserError(f"None of the data's labels, such as {rows[0].answer[:60]!r}, is one of the model's.")
+        own = ", ".join(names[:10])
+        raise UserError(f"None of the data's labels, such as {rows[0].answer[:60]!r}, is one of the model's: {own}.")
     chances, truths = (
         class_probabilities(model, [row.question for row in rows]),
         np.array([numbers[row.answer] for row in rows]),

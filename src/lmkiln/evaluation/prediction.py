@@ -39,7 +39,7 @@ def predict(model: "Model", source: Source, out: str | Path, system: str | None,
     if path.suffix.lower() not in (*_SEPARATORS, ".jsonl"):
         raise UserError(f"Name a .csv, .tsv or .jsonl file to write, not {path.name}.")
     given = {name: value for name, value in given.items() if value is not None}
-    writes = model.spec.causal or manifest.extracts
+    writes = manifest.writes or manifest.extracts
     if not writes:
         class_probabilities(model, [])  # refuses a plain encoder, before the file is read
         for name in [*given, *(["system"] if system else [])]:

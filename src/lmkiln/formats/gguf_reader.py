@@ -23,9 +23,11 @@ from lmkiln.formats import gguf_tokenizer
 from lmkiln.formats.families import families
 from lmkiln.formats.family import Family
 from lmkiln.formats.gguf_common import (
+    LABELS_KEY,
     POOLING_KEY,
     POOLING_TYPES,
     PROVENANCE_KEY,
+    RANKING,
     SIZE_KEYS,
     STOPPING_KEY,
 )
@@ -38,7 +40,7 @@ _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)  # as llama-
 # These describe the model and how it was quantised, or tune a sampler that is off.
 _HARMLESS = r"""
     general\.(?!sampling\.|tensor_extra).* quantize\..* split\..* general\.sampling\.(xtc_threshold|mirostat_(tau|eta))
-    \w+\.vocab_size \w+\.rope\.scaling\.finetuned
+    [\w-]+\.vocab_size [\w-]+\.rope\.scaling\.finetuned
 """
 
 
@@ -117,30 +119,34 @@ def read_gguf(path: Path) -> Checkpoint:
     with reading(path, "GGUF"):
         values, theirs = _open_parts(path)
         fields = Settings(values, path)
-        layouts = {name: family.gguf_layout for name, family in families().items() if family.gguf_layout}
-        fields.require({"general.architecture": tuple(layouts), "general.type": ("model",)})
-        family = families()[fields["general.architecture"]]
-        spec, tokenizer = _spec(family, fields, theirs), gguf_tokenizer.read_tokenizer(fields)
+        fields.require({"general.architecture": tuple(gguf_families()), "general.type": ("model",)})
+        name = fields["general.architecture"]
+        family, own = gguf_families()[name], fields.within(f"{name}.")
+        spec, tokenizer = read_spec(family, own, theirs), gguf_tokenizer.read_tokenizer(fields)
         modes = {0: "mean"} | {number: mode for mode, number in POOLING_TYPES.items()}
-        pooling = {"mode": modes[fields.choice(f"{family.name}.pooling_type", modes, 0)]}
+        mode = own.choice("pooling_type", [*modes, RANKING] if spec.scorer else modes, 0)
+        ranking = own.choice("classifier.pooling_type", modes, 1 if name == "modern-bert" else 2)
+        labels = own.get("classifier.output_labels")
         described = {"base": fields.get("general.name", path.stem), "license": fields.get("general.license")}
         parts = {
             "model": spec,
             "special_tokens": tokenizer.special_tokens,
             "sampling": _sampling(fields),
             "stopping": json.loads(fields.get(STOPPING_KEY, "{}")),
-            "pooling": json.loads(fields.get(POOLING_KEY, "{}")) | pooling,
-            "encoder_logits": not spec.causal,
+            "pooling": json.loads(fields.get(POOLING_KEY, "{}")) | {"mode": modes[ranking if spec.scorer else mode]},
+            "encoder_logits": family.has_head and not spec.causal,
             "provenance": json.loads(fields[PROVENANCE_KEY]) if PROVENANCE_KEY in fields else described,
         }
+        if spec.scorer:
+            names = labels or [f"LABEL_{label}" for label in range(spec.scorer[-1].width)]
+            parts["labels"] = {"names": names, "activation": fields.get(LABELS_KEY, "softmax" if names[1:] else "none")}
         manifest = validated(Manifest, parts, str(path))
+        if "window" not in spec.mixers and "attention.sliding_window_pattern" not in own:
+            own.require({"attention.sliding_window": (0,)})
         fields.finish(_HARMLESS + gguf_tokenizer.HARMLESS)
-
-    def read(name: str) -> np.ndarray:
-        return family.reorder_gguf(spec, name, theirs.read(name), writing=False)
-
-    weights = layouts[family.name].to_ours(spec, Weights(theirs.shapes, read, theirs.identity), path)
-    return Checkpoint(str(path), manifest, tokenizer, weights)
+    if len(theirs.shapes.get("cls.output.weight", (0, 0))) == 1:  # a matrix of one row may be stored as a vector
+        theirs.shapes["cls.output.weight"] = (1, *theirs.shapes["cls.output.weight"])
+    return Checkpoint(str(path), manifest, tokenizer, family.gguf_layout(spec, theirs).to_ours(spec, theirs, path))
 
 
 def _sampling(fields: Settings) -> Sampling:
@@ -150,19 +156,22 @@ def _sampling(fields: Settings) -> Sampling:
     return Sampling().replace(**{name: value and round(value, 6) for name, value in given.items()})
 
 
-def _spec(family: Family, fields: Settings, theirs: Weights) -> Spec:
-    def key(name: str) -> str:
-        return f"{family.name}.{name}"
+def gguf_families() -> dict[str, Family]:
+    return {name: family for family in families().values() for name in family.gguf_names}
 
-    sizes = {setting: fields[key(name)] for setting, name in SIZE_KEYS.items() if key(name) in fields}
+
+def read_spec(family: Family, fields: Settings, theirs: Weights) -> Spec:
+    """`fields` are those within the architecture's name."""
+    sizes = {setting: fields[key] for setting, key in SIZE_KEYS.items() if key in fields}
     sizes["vocab_size"] = theirs.require("token_embd.weight", None, fields.source)[0]
-    sizes |= {"norm_eps": fields[key(family.gguf_eps_key)], "tied": "output.weight" not in theirs}
-    spec = family.read_gguf(sizes | {"causal": fields.get(key("attention.causal"), True)}, fields, theirs)
+    sizes |= {"norm_eps": fields[family.gguf_eps_key], "tied": "output.weight" not in theirs}
+    spec = family.read_gguf(sizes | {"causal": fields.get("attention.causal", True)}, fields, theirs)
     fixed: dict[str, tuple[Any, ...]] = {
-        **dict.fromkeys(("rope.dimension_count", "attention.value_length"), (spec.head_size,)),
-        **dict.fromkeys(("expert_count", "expert_used_count", "attention.sliding_window"), (0,)),
+        **dict.fromkeys(("attention.key_length", "attention.value_length"), (spec.head_size,)),
+        **dict.fromkeys(("expert_count", "expert_used_count"), (0,)),
+        "rope.dimension_count": (spec.turned,),
         "rope.scaling.attn_factor": (1,),
         "embedding_length_out": (spec.width,),
     }
-    fields.require({key(name): allowed for name, allowed in fixed.items()})
+    fields.require(fixed)
     return spec

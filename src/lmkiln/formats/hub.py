@@ -13,12 +13,13 @@ from lmkiln.system import storage
 
 log = logging.getLogger(__name__)
 
-_SETTINGS = ["*.json", "merges.txt", "chat_template.jinja", "README.md"]
+_SETTINGS = ["*.json", "merges.txt", "vocab.txt", "chat_template.jinja", "README.md"]
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*", "original/*", "runs/*", "speaker_embeddings/*"]
 # The hub's oldest models are known without their owner. Any other bare name is a mistyped path, and is not sent there.
 _OWNERS = {
     r"gpt2(-medium|-large|-xl)?": "openai-community",
-    r"distilgpt2": "distilbert",
+    r"distil(gpt2|bert-base-[a-z0-9-]+|roberta-base)": "distilbert",
+    r"(xlm-)?roberta-(base|large)": "FacebookAI",
     r"bert-(base|large)-[a-z-]+": "google-bert",
 }
 
@@ -41,9 +42,11 @@ def fetch(model_id: str) -> Path:
         if all(file.exists() for file in files):
             return folder
     log.info(f"Fetching {model_id} from the Hugging Face hub.")
-    folder = _download(model_id, [*_SETTINGS, "model*.safetensors", "adapter_model.*"])
+    folder = _download(model_id, [*_SETTINGS, "model*.safetensors", "adapter_model.*", "*_Dense/*.safetensors"])
     if not any(folder.glob("*model*.safetensors")):
         folder = _download(model_id, [*_SETTINGS, "pytorch_model*.bin"])
+    if any(not any(stage.glob("*.safetensors")) for stage in folder.glob("*_Dense")):
+        folder = _download(model_id, ["*_Dense/pytorch_model.bin"])
     if any(folder.glob("*model*.safetensors")) or any(folder.glob("*.bin")):
         with suppress(storage.WriteFailed):  # a stale record in a read-only cache
             storage.write_cached(record, "\n".join(map(str, [folder, *folder.rglob("*")])).encode())

@@ -21,6 +21,7 @@ _DEFAULT_TOKENS = {
     "Llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
     "Bert": {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")},
 }
+_DEFAULT_TOKENS["DistilBert"] = _DEFAULT_TOKENS["Bert"]
 _FIXED: dict[str, tuple[Any, ...]] = {
     "split_special_tokens": (False,),
     "fix_mistral_regex": (False,),
@@ -33,7 +34,7 @@ _HARMLESS = r"""
     pad_token_type_id return_token_type_ids clean_up_tokenization_spaces spaces_between_special_tokens errors
     response_schema chat_control_tokens use_default_system_prompt processor_class vocab_size backend
     is_local local_files_only from_slow use_fast trust_remote_code verbose sp_model_kwargs do_basic_tokenize
-    never_split trim_offsets keep_accents full_tokenizer_file
+    never_split trim_offsets keep_accents full_tokenizer_file fast pretokenize_regex
 """
 _ADDED_TOKEN_FIELDS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -55,7 +56,9 @@ def read_tokenizer(folder: Path, configs: Sequence[Settings], usual_class: str) 
     named = _add_tokens(backend, folder, kind, settings)
     # Where there is a tokenizer.json, transformers takes a text's frame from that alone.
     opens, closes = settings.get("add_bos_token"), settings.get("add_eos_token")
-    if not (folder / "tokenizer.json").exists():
+    if not (folder / "tokenizer.json").exists() and isinstance(backend.model, tokenizers.models.WordPiece):
+        set_frame(backend, [named["cls_token"]], [named["sep_token"]], [named["sep_token"]])
+    elif not (folder / "tokenizer.json").exists():
         frame = (
             [named[name]] if on and name in named else [] for name, on in (("bos_token", opens), ("eos_token", closes))
         )
@@ -78,11 +81,13 @@ def read_tokenizer(folder: Path, configs: Sequence[Settings], usual_class: str) 
     return Tokenizer(backend, special_tokens)
 
 
-def set_frame(backend: Any, opening: Sequence[str], closing: Sequence[str]) -> None:
-    """Have these special tokens put before and after each text."""
-    parts = {"opening": opening, "closing": closing}
+def set_frame(backend: Any, opening: Sequence[str], closing: Sequence[str], middle: Sequence[str] = ()) -> None:
+    """Have these special tokens put before and after each text, and between the two of a pair."""
+    parts = {"opening": opening, "middle": middle, "closing": closing}
+    pair = [part for part in ("opening", "$A", "middle", "$B:1", "closing:1") if parts.get(part.split(":")[0], True)]
     backend.post_processor = tokenizers.processors.TemplateProcessing(
         single=[part for part in ("opening", "$A", "closing") if parts.get(part, True)],
+        pair=pair,
         special_tokens=[
             {"id": part, "ids": list(map(backend.token_to_id, spellings)), "tokens": list(spellings)}
             for part, spellings in parts.items()
@@ -91,9 +96,18 @@ def set_frame(backend: Any, opening: Sequence[str], closing: Sequence[str]) -> N
     )
 
 
+def wordpiece_backend(vocabulary: dict[str, int], unknown: str) -> Any:
+    backend = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, unk_token=unknown))
+    backend.normalizer, backend.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
+    backend.decoder = decoders.WordPiece()
+    return backend
+
+
 def _backend(folder: Path, usual_class: str) -> Any:
     if (folder / "tokenizer.json").exists():
         return Tokenizer.from_file(folder / "tokenizer.json").backend
+    if usual_class == "Bert" and (folder / "vocab.txt").exists():
+        return wordpiece_backend(tokenizers.models.WordPiece.read_file(str(folder / "vocab.txt")), "[UNK]")
     if not (folder / "merges.txt").exists():
         return tokenizers.Tokenizer(tokenizers.models.BPE())
     if usual_class != "GPT2":

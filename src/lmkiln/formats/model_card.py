@@ -12,6 +12,7 @@ _TASKS = {
     "text": "plain text",
     "chat": "questions and answers",
     "embed": "embedding",
+    "rerank": "ranking",
     "classify": "labelled texts",
     "extract": "texts with fields",
     "preference": "chosen and rejected replies",
@@ -51,8 +52,8 @@ def facts(checkpoint: Checkpoint) -> dict[str, str]:
         "Vocabulary": f"{spec.vocab_size:,} tokens",
         "Chat template": "yes" if checkpoint.tokenizer.special_tokens.chat_template else "no",
     }
-    if checkpoint.manifest.labels.names:
-        found["Labels"] = f"{spec.classes:,}"
+    if checkpoint.manifest.labels.names[1:]:
+        found["Labels"] = f"{len(checkpoint.manifest.labels.names):,}"
     if checkpoint.manifest.answers:
         found["Answers"] = "JSON, by tagging its input" if checkpoint.manifest.extracts else "JSON"
     history = checkpoint.manifest.history
@@ -73,9 +74,10 @@ def facts(checkpoint: Checkpoint) -> dict[str, str]:
 def markdown(checkpoint: Checkpoint, library: str | None = None) -> str:
     """It names no file or path of the user's, since a card is made to be published."""
     history, embeds = checkpoint.manifest.history, checkpoint.manifest.pooling != Pooling()
+    job = "text-ranking" if checkpoint.manifest.reranks else "text-classification" if checkpoint.spec.scorer else None
     metadata: dict[str, Any] = {
         "library_name": library or ("sentence-transformers" if embeds else "transformers"),
-        "pipeline_tag": "sentence-similarity" if embeds else "text-generation",
+        "pipeline_tag": job or ("sentence-similarity" if embeds else "text-generation"),
         "tags": ["lmkiln"],
         "base_model": history.base if "/" in (history.base or "") else None,  # the hub takes only its own ids
         "license": history.license,

@@ -14,19 +14,19 @@ from lmkiln.core.spec import Spec
 from lmkiln.core.weights import Weights, open_safetensors, real_dtype, refuse_extra
 from lmkiln.errors import UserError, reading
 from lmkiln.formats import hub, huggingface_writer
-from lmkiln.formats.families import families, family_to_export
+from lmkiln.formats.families import families, plan_export
 from lmkiln.formats.family import Family
 from lmkiln.formats.generation_config import read_generation
 from lmkiln.formats.huggingface import read_answers
 from lmkiln.formats.huggingface_tokenizer import read_tokenizer
-from lmkiln.formats.layout import Part
+from lmkiln.formats.layout import Layout, Part
 from lmkiln.formats.settings import Settings
 from lmkiln.system import storage
 
 CONFIG, _WEIGHTS, _PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
 _FIXED: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
-    "task_type": ("CAUSAL_LM", "FEATURE_EXTRACTION"),
+    "task_type": ("CAUSAL_LM", "FEATURE_EXTRACTION", "SEQ_CLS"),
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),  # the others also change the base
     "use_qalora": (False,),
     "lora_bias": (False,),
@@ -49,30 +49,34 @@ def write_peft(checkpoint: Checkpoint, out: Path, precision: str) -> None:
             f"{checkpoint.name} holds no adapters. `train --from MODEL --lora RANK` keeps them from version 0.2 on, "
             "unless tuning only made the model worse. Export it with --format hf."
         )
-    family, trained = family_to_export(spec), open_safetensors([path])
+    family, trained = plan_export(spec, manifest.provenance.architecture).family, open_safetensors([path])
+    layout, bare = family.layout(spec), huggingface_writer.is_bare(spec, manifest.headless)
     tensors, adapted, whole = dict[str, np.ndarray](), list[str](), list[str]()
     for name, described in spec.tensor_specs().items():
         module, start = name.removesuffix(".weight"), 0
-        for part in family.layout.parts(name, described):
-            theirs, rows = part.name.removesuffix(".weight"), slice(start, start := start + part.rows)
+        for part in layout.parts(name, described) if f"{module}.up" in trained or name in trained else ():
+            theirs = part.name.removesuffix(".weight").removeprefix(family.prefix if bare else "")
+            rows = slice(start, start := start + part.rows)
             if f"{module}.up" in trained:  # parts that we stack share their `down`
                 tensors[f"{theirs}.lora_A.weight"] = trained[f"{module}.down"]
-                tensors[f"{theirs}.lora_B.weight"] = trained[f"{module}.up"][rows]
+                tensors[f"{theirs}.lora_B.weight"] = layout.convert(name, described, trained[f"{module}.up"], True)[
+                    rows
+                ]
                 adapted.append(theirs)
-            elif name in trained:
-                owners = [theirs, *([str(family.layout.modules["head"])] if spec.tied else [])]
+            else:
+                owners = [theirs, *([str(layout.modules["head"])] if spec.tied and manifest.writes else [])]
                 tensors |= {f"{owner}.weight": trained[name] for owner in owners}
                 whole += [owner.rpartition(".")[2] for owner in owners]
     origin = manifest.provenance
     config = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "SEQ_CLS" if spec.scorer else "FEATURE_EXTRACTION" if bare else "CAUSAL_LM",
         "base_model_name_or_path": training["asked"]["base"] if origin.stages or not origin.base else origin.base,
         "r": training["lora"],
         "lora_alpha": round(SCALE * training["lora"]),
         "target_modules": adapted,
         "modules_to_save": whole or None,
-        "fan_in_fan_out": family.layout.transposed,
+        "fan_in_fan_out": layout.transposed,
         "inference_mode": True,
     }
     texts = huggingface_writer.chat_files(checkpoint, "peft") | {CONFIG: json.dumps(config, indent=2) + "\n"}
@@ -96,8 +100,7 @@ def base_of(folder: Path) -> str:
 
 
 def _family(base: Checkpoint) -> Family:
-    folder = Path(base.name) if Path(base.name).exists() else hub.fetch(base.name)
-    return families().get(optional_json(folder / "config.json").get("model_type", "")) or family_to_export(base.spec)
+    return families().get(base.manifest.provenance.architecture or "") or plan_export(base.spec).family
 
 
 def _open_tensors(folder: Path, family: Family) -> Weights:
@@ -109,7 +112,7 @@ def _open_tensors(folder: Path, family: Family) -> Weights:
 
         stored = open_torch_files([folder / "adapter_model.bin"])[0]
     plain = stored.renamed(lambda name: name.removeprefix(_PREFIX).replace(".base_layer.", "."))
-    return plain.renamed(lambda name: name if name.startswith((family.prefix, "lm_head.")) else family.prefix + name)
+    return plain.renamed(family.own_name)
 
 
 def _scaling(config: Settings) -> Callable[[str, int], float]:
@@ -164,10 +167,12 @@ def read_peft(folder: Path, name: str, base: Checkpoint) -> Checkpoint:
         config.matching("revision|use_dora")
         config.finish(_HARMLESS)
         tensors, spec, manifest, tokenizer = _open_tensors(folder, family), base.spec, base.manifest, base.tokenizer
-        tables = tuple(f"{family.layout.modules.get(table)}." for table in ("embed", "head"))
+        layout = family.layout(spec)
+        tables = tuple(f"{layout.modules.get(table)}." for table in ("embed", "head"))
         if spec.tied and spec.causal and any(each.startswith(tables) for each in tensors):
             spec = spec.replace(tied=False)
-        parts = {own: family.layout.parts(own, tensor) for own, tensor in spec.tensor_specs().items()}
+        outside = {*spec.tensors()} - {*spec.replace(dense=(), second_text=False).tensors()}  # of the family's layout
+        parts = {own: layout.parts(own, tensor) for own, tensor in spec.tensor_specs().items() if own not in outside}
         _check(tensors, [part for some in parts.values() for part in some], name)
         if stays_tied and spec != base.spec:
             parts["head.weight"] = parts["embed.weight"]
@@ -179,22 +184,30 @@ def read_peft(folder: Path, name: str, base: Checkpoint) -> Checkpoint:
             ends = {"eos_token_id": list(tokenizer.special_tokens.ends), "vocab_size": spec.vocab_size}
             tokenizer = read_tokenizer(folder, [generation, Settings(ends, name)], family.tokenizer_class)
         changes |= {"special_tokens": tokenizer.special_tokens, "provenance": manifest.history}
-        weights = _merged(base, spec, parts, tensors, scale, storage.checksum(folder / CONFIG).hex())
+        weights = _merged(base, spec, layout, parts, tensors, scale, storage.checksum(folder / CONFIG).hex())
         return Checkpoint(name, manifest.model_copy(update=changes), tokenizer, weights)
 
 
 def _merged(
     base: Checkpoint,
     spec: Spec,
+    layout: Layout,
     parts: dict[str, list[Part]],
     tensors: Weights,
     scale: Callable[[str, int], float],
     settings: str,
 ) -> Weights:
+    described = spec.tensor_specs()
+
     def read(name: str) -> np.ndarray:
         whole = base.weights[name if name in base.weights else "embed.weight"]
-        pieces = np.split(whole, np.cumsum([part.rows for part in parts[name]])[:-1])
-        return np.concatenate([_changed(*each, tensors, scale) for each in zip(pieces, parts[name], strict=True)])
+        if name not in parts:
+            return whole
+        pieces = np.split(
+            layout.convert(name, described[name], whole, True), np.cumsum([part.rows for part in parts[name]])[:-1]
+        )
+        changed = [_changed(*each, tensors, scale) for each in zip(pieces, parts[name], strict=True)]
+        return layout.convert(name, described[name], np.concatenate(changed), False)
 
     known = base.weights.identity and tensors.identity
     return Weights(spec.tensors(), read, known and f"{base.weights.identity}\n{tensors.identity}\n{settings}")

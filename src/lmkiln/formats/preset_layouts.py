@@ -7,7 +7,7 @@ from lmkiln.core.spec import Spec
 from lmkiln.formats.families import gpt2
 from lmkiln.formats.layout import Layout
 
-NANOGPT = replace(gpt2.FAMILY.layout, transposed=False)
+NANOGPT = replace(gpt2.LAYOUT, transposed=False)
 ROTARY = Layout(
     {**NANOGPT.modules, "mlp.up": ("mlp.w1", "mlp.w3"), "mlp.down": "mlp.w2"},
     "transformer.h.{}.",
@@ -50,7 +50,7 @@ def gated_layout(spec: Spec) -> Layout:
     """That layout keeps mixer weights for every sublayer, also where they can have no effect."""
     ours = {"alpha": "gate", "q_proj.weight": "query.weight", "k_proj.weight": "key.weight"}
     fixed: dict[str, str] = {}
-    for sublayer, (layer, _, _, part) in enumerate(spec.sublayers):
+    for sublayer, (layer, _, _, part, _) in enumerate(spec.sublayers):
         theirs = f"blocks.{layer}.res_{'m' if isinstance(part, MlpSpec) else 'a'}"
         fixed |= {f"residual.mixers.{sublayer}.{ours[name]}": f"{theirs}.{name}" for name in ours}
     return replace(GATED, fixed=fixed, ignored=r"\.res_[am]\." if spec.residual == "gated" else GATED.ignored)

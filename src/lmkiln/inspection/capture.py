@@ -16,7 +16,8 @@ _PREDICTIONS = 5
 
 @dataclass(frozen=True)
 class Capture:
-    attention: np.ndarray  # (layers, heads, query, key)
+    attention: np.ndarray  # (layers that attend, heads, query, key)
+    attention_layers: tuple[int, ...]  # the number of each of those
     hidden_sizes: np.ndarray  # (layers + 1, tokens): the RMS of each layer's input, then of the last one's output
     surprise: np.ndarray  # (tokens,) in bits; NaN for the first token, and for an encoder
     predictions: np.ndarray  # (layers + 1, tokens, 5) ids: the likeliest next tokens, were the model to end there
@@ -45,17 +46,18 @@ def attention_maps(traced: Trace, spec: Spec, count: int) -> np.ndarray:
 
 
 @torch.no_grad()
-def capture(model: Transformer, tokens: list[int]) -> Capture:
+def capture(model: Transformer, tokens: list[int], predicts: bool) -> Capture:
     spec, traced = model.spec, trace(model, tokens)
     surprise, best = np.full(len(tokens), np.nan, np.float32), []
-    for states in traced.hidden if spec.causal else ():
-        logs = (model.norm(states)[0] @ model.head_weight.T).log_softmax(-1)
+    for states in traced.hidden if predicts else ():
+        logs = (model.for_head(model.norm(states))[0] @ model.head_weight.T).log_softmax(-1)
         best.append(logs.topk(min(_PREDICTIONS, spec.output_vocab_size)))
     if best and max(tokens) < spec.output_vocab_size:
         surprise[1:] = (-logs[range(len(tokens) - 1), tokens[1:]] / np.log(2)).cpu().numpy()
     shape = (len(best), len(tokens), min(_PREDICTIONS, spec.output_vocab_size))
     return Capture(
         attention=attention_maps(traced, spec, len(tokens)),
+        attention_layers=tuple(spec.attentions)[: len(traced.attention)],
         hidden_sizes=torch.cat(traced.hidden).square().mean(-1).sqrt().cpu().numpy(),
         surprise=surprise,
         predictions=np.array([each.indices.cpu().numpy() for each in best], np.int64).reshape(shape),

@@ -39,10 +39,12 @@ def _fonts_for(text: str) -> list[str]:
     return families or ["DejaVu Sans"]
 
 
-def _chosen(number: int | None, count: int, what: str) -> Sequence[int]:
-    if number is not None and not 0 <= number < count:
-        raise UserError(f"There is no {what} {number}: this model has 0 to {count - 1}.")
-    return range(count) if number is None else [number]
+def _chosen(number: int | None, numbers: Sequence[int], what: str) -> Sequence[int]:
+    if number is not None and number not in numbers:
+        whole = list(numbers) == list(range(len(numbers)))
+        known = f"has 0 to {len(numbers) - 1}" if whole else f"attends in {', '.join(map(str, numbers))}"
+        raise UserError(f"There is no {what} {number} to show: this model {known}.")
+    return numbers if number is None else [number]
 
 
 def _draw_heads(
@@ -55,14 +57,14 @@ def _draw_heads(
         cells = [(layer, head) for layer in layers for head in heads]
         for place, (layer, head) in enumerate(cells, 1):
             axes = figure.add_subplot(-(-len(cells) // columns), columns, place)
-            axes.imshow(maps[layer, head], cmap="Blues", norm=shade)
+            axes.imshow(maps[layers.index(layer), head], cmap="Blues", norm=shade)
             axes.set_title(f"layer {layer}, head {head}", fontsize=9)
             size = min(10, 420 / columns / count)
             axes.set_xticks(range(count), labels, rotation=90, fontsize=size)
             axes.set_yticks(range(count), labels, fontsize=size)
         return
     edges = np.unique(np.arange(side := 1200 // max(len(layers), len(heads))) * count // side)
-    small = np.maximum.reduceat(np.maximum.reduceat(maps[np.ix_(layers, heads)], edges, axis=2), edges, axis=3)
+    small = np.maximum.reduceat(np.maximum.reduceat(maps[:, heads], edges, axis=2), edges, axis=3)
     gap = max(1, len(edges) // 16)
     tiles, step = (np.pad(small, [(0, 0), (0, 0), (0, gap), (0, gap)], constant_values=np.nan), len(edges) + gap)
     axes = figure.add_subplot()
@@ -80,7 +82,10 @@ def draw(
     head: int | None,
     path: Path,
 ) -> None:
-    layers, heads = (_chosen(layer, len(seen.attention), "layer"), _chosen(head, seen.attention.shape[1], "head"))
+    layers, heads = (
+        _chosen(layer, seen.attention_layers, "layer"),
+        _chosen(head, range(seen.attention.shape[1]), "head"),
+    )
     labels = [token.replace("\n", "↵").replace("\t", "→").replace(" ", "·") or "…" for token in tokens]
     with (
         rc_context({"font.family": _fonts_for("".join(labels) + "a"), "text.parse_math": False}),
@@ -90,7 +95,7 @@ def draw(
         figure = Figure(figsize=(12, 15), dpi=110, layout="constrained")
         top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=(3, 1))[:, 0]
         if layers:
-            _draw_heads(top, seen.attention, layers, heads, labels)
+            _draw_heads(top, seen.attention[list(map(seen.attention_layers.index, layers))], layers, heads, labels)
         readers, sources, weights = depth
         surprise, sizes, *rest = bottom.subplots(1, 2 + bool(readers), width_ratios=[2, 1, 1.2][: 2 + bool(readers)])
         surprise.bar(range(len(labels)), seen.surprise, width=0.85)

@@ -70,6 +70,7 @@ class Inspection(Capture):
             "tokens": self.tokens,
             "causal": self.spec.causal,
             "attention": [[_packed(head) for head in layer] for layer in self.attention],
+            "attentionLayers": self.attention_layers,
             "thumbnails": {"size": len(edges), "data": _packed(thumbnails)},
             "surprise": _rounded(self.surprise),
             "hiddenSizes": _rounded(self.hidden_sizes),
@@ -126,6 +127,6 @@ def attention(model: "Model", tokens: list[int]) -> np.ndarray:
 def inspect(model: "Model", tokens: list[int]) -> Inspection:
     capture.check_length(model.spec, len(tokens))
     with cpu_threads(model.runtime.threads):
-        seen = vars(capture.capture(model.module, tokens))
+        seen = vars(capture.capture(model.module, tokens, model.checkpoint.manifest.writes))
     readable = model.tokenizer.readable(tokens)
     return Inspection(**seen, tokens=readable, title=model.short_name, spec=model.spec, tokenizer=model.tokenizer)

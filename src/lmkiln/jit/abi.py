@@ -20,8 +20,10 @@ Real: TypeAlias = Annotated[Any, "real"]  # a float format that is chosen when t
 Vector: TypeAlias = Any  # LANES values in registers
 
 # Activation functions, by their number in a kernel's arguments.
-GELU, GELU_TANH, SWIGLU, RELU2, IDENTITY = range(5)
-ACTIVATIONS = {"gelu": GELU, "gelu_tanh": GELU_TANH, "swiglu": SWIGLU, "relu2": RELU2}
+GELU, GELU_TANH, SILU, RELU2, IDENTITY = range(5)
+GATED = 8  # added to one of those, it is applied to gates, which then multiply values
+ACTIVATIONS = {"gelu": GELU, "gelu_tanh": GELU_TANH, "relu2": RELU2}
+ACTIVATIONS |= {"swiglu": GATED + SILU, "geglu": GATED + GELU, "geglu_tanh": GATED + GELU_TANH}
 
 
 @cache

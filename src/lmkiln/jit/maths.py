@@ -61,7 +61,7 @@ def sigmoid(x: Vector) -> Vector:
 
 @inlined
 def activate(kind: int, x: Vector) -> tuple[Vector, Vector]:
-    """An activation function's value and slope. For SwiGLU that is SiLU, the gate's part."""
+    """An activation function's value and slope."""
     if kind == RELU2:
         positive = maximum(0.0, x)
         return positive * positive, positive + positive
@@ -119,16 +119,19 @@ def turn(head: F32, rotary: F32, size: int, direction: float) -> None:
 
 @kernel
 def prepare_head(
-    target: F32, source: Real, sizes: tuple[int, int], gain: F32, eps: float, rotary: F32, scale: float
+    target: F32, source: Real, sizes: tuple[int, int, int], gain: F32, eps: float, rotary: F32, scale: float
 ) -> None:
-    """A query or key as the scores use it: normed, scaled and turned. `sizes` is with and without padding."""
-    size, true_size = sizes
-    factor = scale * inverse_root(dot(source, source, size) / true_size + eps) if given(gain) else scale
+    """A query or key as the scores use it: normed, scaled and turned.
+
+    `sizes` is with and without padding, and how many values are turned.
+    """
+    size, true_size, turned = sizes
+    factor = floats(scale) * (inverse_root(dot(source, source, size) / true_size + eps) if given(gain) else 1.0)
     for index in range(0, size, LANES):
         value = load(source, index) * factor
         store(target, index, value * load(gain, index) if given(gain) else value)
     if given(rotary):
-        turn(target, rotary, size, 1.0)
+        turn(target, rotary, turned, 1.0)
 
 
 @inlined

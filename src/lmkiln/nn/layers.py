@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from lmkiln.core.dense import Dense
 from lmkiln.core.spec import Spec
 from lmkiln.nn import ops
 from lmkiln.nn.context import Context
+from lmkiln.nn.recurrent import Conv, DeltaNet
 
 Parts = Mapping[str, Callable[..., nn.Module]]  # a plug-in's classes for "attention", "mlp", "norm" and "residual"
 
@@ -37,7 +40,7 @@ class Attention(nn.Module):
     def __init__(self, spec: Spec, layer: int) -> None:
         super().__init__()
         self.spec, self.layer = spec, layer
-        self.shape = shape = spec.blocks[layer].mixer
+        self.shape = shape = spec.attentions[layer]
         self._rotary = None if shape.rotary is None else spec.rotaries.index(shape.rotary)
         self.qkv = nn.Linear(spec.width, sum(shape.qkv_widths), bias=shape.qkv_bias)
         if shape.qk_norm:
@@ -48,7 +51,12 @@ class Attention(nn.Module):
         gains = (self.q_norm.weight, self.k_norm.weight) if self.shape.qk_norm else None
         rotary = None if self._rotary is None else context.rotaries[self._rotary]
         dropout = self.spec.dropout if self.training else 0.0
-        mixed = ops.current().attend(self.qkv(x), gains, rotary, self.shape, dropout, self.layer, context)
+        qkv, gates = self.qkv(x), None
+        if self.shape.gate_size:
+            qkv, gates = qkv.tensor_split([sum(self.shape.qkv_widths[:3])], dim=-1)
+        mixed = ops.current().attend(qkv, gains, rotary, self.shape, dropout, self.layer, context)
+        if gates is not None:
+            mixed = (mixed.unflatten(-1, (gates.shape[-1], -1)) * gates.sigmoid()[..., None]).flatten(2)
         output: Tensor = self.out(mixed)
         return output
 
@@ -66,30 +74,54 @@ class MLP(nn.Module):
         return output
 
 
+class DenseStage(nn.Linear):
+    def __init__(self, spec: Spec, inputs: int, stage: Dense) -> None:
+        super().__init__(inputs, stage.width, stage.bias)
+        self.activation = {"none": nn.Identity(), "tanh": torch.tanh, "relu": F.relu, "gelu": F.gelu}[stage.activation]
+        self.norm = nn.LayerNorm(stage.width, spec.norm_eps, bias=spec.norm_bias) if stage.normed else nn.Identity()
+
+    def forward(self, input: Tensor) -> Tensor:
+        output: Tensor = self.norm(self.activation(super().forward(input)))  # type: ignore[operator]
+        return output
+
+
+def dense_stages(spec: Spec, stages: tuple[Dense, ...]) -> nn.Sequential:
+    inputs = [spec.width, *(stage.width for stage in stages)]
+    return nn.Sequential(*(DenseStage(spec, *each) for each in zip(inputs, stages, strict=False)))
+
+
 class Layer(nn.Module):
     """The weights of one block. It has no `forward`, since the residual decides how sublayers are joined."""
 
     def __init__(self, spec: Spec, index: int, plugin: Parts) -> None:
         super().__init__()
-        norm = plugin.get("norm", Norm)
-        self.attention_norm, self.attention = norm(spec), plugin.get("attention", Attention)(spec, index)
+        norm, block = plugin.get("norm", Norm), spec.blocks[index]
+        mixers = {"attention": plugin.get("attention", Attention), "conv": Conv, "deltanet": DeltaNet}
+        self._mixer, self._scale = block.mixer.module, spec.residual_scale
+        self.attention_norm = norm(spec)
+        self.add_module(self._mixer, mixers[self._mixer](spec, index))
+        self.attention_output_norm = norm(spec) if block.output_norms else None
         self.mlp_norm, self.mlp = norm(spec), plugin["mlp"](spec) if "mlp" in plugin else MLP(spec, index)
+        self.mlp_output_norm = norm(spec) if block.output_norms else None
 
     def sublayers(self, context: Context, dropout: float, recompute: bool) -> list["Sublayer"]:
         inputs = context.trace.hidden if context.trace else None
+        mixer = partial(getattr(self, self._mixer), context=context)
         return [
-            Sublayer(self.attention_norm, partial(self.attention, context=context), dropout, recompute, inputs),
-            Sublayer(self.mlp_norm, self.mlp, dropout, recompute, None),
+            Sublayer(self.attention_norm, mixer, dropout, self.attention_output_norm, self._scale, recompute, inputs),
+            Sublayer(self.mlp_norm, self.mlp, dropout, self.mlp_output_norm, self._scale, recompute, None),
         ]
 
 
 @dataclass
 class Sublayer:
-    """One attention or MLP with its norm, ready to call in this forward pass."""
+    """One mixer or MLP with its norms, ready to call in this forward pass."""
 
     norm: Callable[[Tensor], Tensor]
     body: Callable[[Tensor], Tensor]
     dropout: float
+    output_norm: Callable[[Tensor], Tensor] | None
+    scale: float
     recompute: bool  # in the backward pass, instead of keeping what is inside
     inputs: list[Tensor] | None  # where a trace collects them
 
@@ -99,7 +131,9 @@ class Sublayer:
             self.inputs.append(x)
 
         def run(x: Tensor) -> Tensor:
-            return self.body(x if normed else self.norm(x))
+            output = self.body(x if normed else self.norm(x))
+            output = output if self.output_norm is None else self.output_norm(output)
+            return output if self.scale == 1 else output * self.scale
 
         output = checkpoint(run, x, use_reentrant=False) if self.recompute else run(x)
         return ops.current().add(onto, output, self.dropout)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lmkiln.core.blocks import AttentionSpec
+from lmkiln.core.blocks import GATE_FUNCTIONS, AttentionSpec
 from lmkiln.core.spec import IGNORED
 from lmkiln.nn.context import Context
 
@@ -33,9 +33,11 @@ class Ops:
         return F.rms_norm(x.to(weight.dtype), weight.shape, weight, eps).to(x.dtype)
 
     def activate(self, x: Tensor, kind: str) -> Tensor:
-        if kind == "swiglu":
+        if kind in GATE_FUNCTIONS:
             gate, value = x.chunk(2, dim=-1)
-            return F.silu(gate) * value
+            return Ops.activate(self, gate, GATE_FUNCTIONS[kind]) * value
+        if kind == "silu":
+            return F.silu(x)
         if kind == "relu2":
             return F.relu(x).square()
         return F.gelu(x, approximate="tanh" if kind == "gelu_tanh" else "none")
@@ -74,19 +76,24 @@ class Ops:
         context: Context,
     ) -> Tensor:
         """From joint queries, keys and values (batch, time, all heads) to the heads' outputs, side by side."""
-        parts = qkv.split(list(shape.qkv_widths), dim=-1)
+        parts = qkv.split(list(shape.qkv_widths[:3]), dim=-1)
         query, key, value = (part.unflatten(-1, (-1, shape.head_size)).transpose(1, 2) for part in parts)
         if qk_gains is not None:
             query = Ops.norm(self, query, qk_gains[0], None, False, shape.norm_eps)
             key = Ops.norm(self, key, qk_gains[1], None, False, shape.norm_eps)
         if rotary is not None:
             query, key = _rotate(query, rotary), _rotate(key, rotary)
-        if context.cache is not None:
+        if shape.scale != shape.head_size**-0.5:
+            query = query * (shape.scale * shape.head_size**0.5)
+        if context.cache is not None and shape.window and context.causal:
+            key, value = _slide(key, value, shape.window - 1, layer, context)
+        elif context.cache is not None:
             key, value = context.cache.extend(layer, key, value)
         unmasked = context.segments is None and context.cache is None and context.distances is None
+        unmasked = unmasked and not 0 < shape.window < key.shape[2]
         if context.trace is not None:
             scores = query @ key.repeat_interleave(shape.heads // shape.kv_heads, dim=1).mT
-            scores = scores.float() * shape.head_size**-0.5 + context.bias(key.shape[2], torch.float32)
+            scores = scores.float() * shape.head_size**-0.5 + context.bias(key.shape[2], torch.float32, shape.window)
             context.trace.attention.append(scores.softmax(-1))
         group = shape.heads // shape.kv_heads
         if unmasked and (query.dtype != torch.float32 or query.is_cpu):
@@ -94,9 +101,25 @@ class Ops:
                 query, key, value, dropout_p=dropout, is_causal=context.causal, enable_gqa=group > 1
             )
         else:
-            bias = None if unmasked else context.bias(key.shape[2], compute_dtype(query))
+            bias = None if unmasked else context.bias(key.shape[2], compute_dtype(query), shape.window)
             mixed = _attend_ungrouped(query, key, value, bias, dropout, unmasked and context.causal)
         return mixed.transpose(1, 2).flatten(2)
+
+    def convolve(self, x: Tensor, taps: Tensor, before: Tensor | None, places: Tensor | None) -> Tensor:
+        """x (batch, time, channels) by its `taps` (channels, 1, count), of which the last is for the token itself.
+
+        `before` (batch, count - 1, channels) stands before x. `places` (batch, time) count from each text's start.
+        """
+        time, reach = x.shape[1], taps.shape[2] - 1
+        longer = F.pad(x, (0, 0, reach, 0)) if before is None else torch.cat([before, x], dim=1)
+        weights = taps[:, 0].T.to(x.dtype)
+        total = x * weights[reach]
+        for back in range(1, reach + 1):
+            earlier = longer[:, reach - back : reach - back + time]
+            total = total.addcmul(
+                earlier if places is None else earlier * (places >= back)[..., None], weights[reach - back]
+            )
+        return total
 
     def logit_gradients(self, logits: Tensor, targets: Tensor, classes: int, smoothing: float) -> Tensor:
         """Return (2, rows): each row's loss with and without label smoothing, 0 where it is ignored.
@@ -112,6 +135,14 @@ class Ops:
         gradients.scatter_add_(1, chosen, torch.full_like(plain, smoothing - 1)[:, None])
         logits.copy_(gradients.mul_(counts[:, None]))
         return torch.stack([smoothed, plain]) * counts
+
+
+def _slide(key: Tensor, value: Tensor, kept: int, layer: int, context: Context) -> tuple[Tensor, Tensor]:
+    """Put the `kept` keys and values from before in front of the new ones. Zeros stand for those before the text."""
+    before = context.carried(layer) or (key.new_zeros(*key.shape[:2], kept, key.shape[3]),) * 2
+    key, value = torch.cat([before[0], key], dim=2), torch.cat([before[1].to(value.dtype), value], dim=2)
+    context.carry(layer, key[:, :, key.shape[2] - kept :], value[:, :, key.shape[2] - kept :])
+    return key, value
 
 
 def _attend_ungrouped(
@@ -134,10 +165,10 @@ def _attend_ungrouped(
 
 
 def _rotate(x: Tensor, rotary: Tensor) -> Tensor:
-    """Turn each pair (x[i], x[i + head_size / 2]) by its position's angle."""
+    """Turn each pair (x[i], x[i + size / 2]) by its position's angle. Values past the table's size stay."""
     cos, sin = rotary[:, None].chunk(2, dim=-1)
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+    first, second, rest = x.tensor_split([cos.shape[-1], rotary.shape[-1]], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(x.dtype)
 
 
 PLAIN = Ops()

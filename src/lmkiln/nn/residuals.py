@@ -14,17 +14,17 @@ from lmkiln.nn.layers import Gain, Sublayer
 
 
 class Standard(nn.Module):
-    """x + f(norm(x)), or with `post_norm` the normed value in place of x, as in BERT."""
+    """x + f(norm(x)), or where the wiring says so the normed value in place of x, as in BERT."""
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        self.post_norm = spec.residual == "post_norm"
+        self.normed = list(map(spec.wiring.norms_stream, range(len(spec.sublayers))))
 
     def forward(self, x: Tensor, sublayers: Sequence[Sublayer], trace: Trace | None) -> Tensor:
-        for sublayer in sublayers:
-            if self.post_norm:
+        for sublayer, normed in zip(sublayers, self.normed, strict=True):
+            if normed:
                 x = sublayer.norm(x)
-            x = sublayer(x, onto=x, normed=self.post_norm)
+            x = sublayer(x, onto=x, normed=normed)
         return x
 
 
@@ -124,6 +124,8 @@ class OverDepth(nn.Module):
         return self._mix(len(sublayers), sources, None, trace)
 
 
-RESIDUALS = {"standard": Standard, "post_norm": Standard, "gated": Gated} | dict.fromkeys(
-    ("full", "block", "delta"), OverDepth
+RESIDUALS = (
+    dict.fromkeys(("standard", "post_norm", "embedding_norm"), Standard)
+    | {"gated": Gated}
+    | dict.fromkeys(("full", "block", "delta"), OverDepth)
 )

@@ -13,7 +13,7 @@ from lmkiln.core.spec import IGNORED, Spec
 from lmkiln.errors import UserError
 from lmkiln.nn import ops
 from lmkiln.nn.context import Context, KeyValueStore, Trace
-from lmkiln.nn.layers import Layer, Norm, Parts
+from lmkiln.nn.layers import Layer, Norm, Parts, dense_stages
 from lmkiln.nn.lora import FrozenMatrix
 from lmkiln.nn.loss import head_loss
 from lmkiln.nn.residuals import RESIDUALS
@@ -53,7 +53,10 @@ class Transformer(nn.Module):
         if not spec.tied:
             self.head = nn.Linear(spec.width, spec.output_vocab_size, bias=False)
         if spec.classes:
-            self.classifier = nn.Linear(spec.width, spec.classes, bias=False)
+            self.classifier = nn.Linear(spec.vector_width, spec.classes, bias=False)
+        if spec.second_text:
+            self.second_text = nn.Parameter(torch.zeros(spec.width))
+        self.dense, self.scorer = dense_stages(spec, spec.dense), dense_stages(spec, spec.scorer)
         if not self.embed.weight.is_meta:
             self._initialize(int(torch.randint(1 << 31, ())) if seed is None else seed)
 
@@ -77,9 +80,10 @@ class Transformer(nn.Module):
         for name, weight in self.named_parameters():
             if (shape := tuple(weight.shape)) != usual.get(name):
                 continue  # a plug-in's own
-            if len(shape) == 2:
+            if len(shape) > 1:
+                spread = 0.02 if len(shape) == 2 else shape[2] ** -0.5  # a convolution keeps its input's size
                 generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-                weight.copy_(torch.randn(shape, generator=generator, device="cpu") * 0.02)
+                weight.copy_(torch.randn(shape, generator=generator, device="cpu") * spread)
             elif name.endswith(".bias"):
                 weight.zero_()
 
@@ -90,6 +94,10 @@ class Transformer(nn.Module):
     @property
     def working_head(self) -> Tensor | FrozenMatrix:
         return self.frozen_head or self.head_weight
+
+    def for_head(self, hidden: Tensor) -> Tensor:
+        """The states that the head's matrix turns into logits."""
+        return hidden if self.spec.logit_scale == 1 else hidden * self.spec.logit_scale
 
     def forward(
         self,
@@ -105,14 +113,14 @@ class Transformer(nn.Module):
         hidden = self.hidden(
             tokens, embeddings=embeddings, positions=positions, segments=segments, cache=cache, trace=trace
         )
-        return hidden @ self.head_weight.T
+        return self.for_head(hidden) @ self.head_weight.T
 
     def loss(
         self, tokens: Tensor, targets: Tensor, segments: Tensor | None = None, label_smoothing: float = 0.0
     ) -> Tensor:
         """The mean cross-entropy of the targets (batch, time) other than -1."""
         hidden = self.hidden(tokens, segments=segments)
-        objective, _ = head_loss(hidden, self.head_weight, targets, label_smoothing)
+        objective, _ = head_loss(self.for_head(hidden), self.head_weight, targets, label_smoothing)
         return objective / (targets != IGNORED).sum().clamp(min=1)
 
     def hidden(
@@ -125,6 +133,7 @@ class Transformer(nn.Module):
         cache: KeyValueStore | None = None,
         trace: Trace | None = None,
         shared: int = 0,
+        second: Tensor | None = None,
     ) -> Tensor:
         """The states (batch, time, width) after the final norm.
 
@@ -132,6 +141,7 @@ class Transformer(nn.Module):
         `positions` (batch or 1, time) default to counting on from the `cache`, or from each segment's start.
         `segments` (batch, time) numbers packed texts: a token attends only within its run of one number.
         With `shared`, a row's first segment has so many tokens, and is the start of each of the others.
+        `second` (batch, time) is true for the tokens of a pair's second text.
         """
         if (tokens is None) == (embeddings is None):
             raise UserError("Give either tokens or embeddings.")
@@ -140,6 +150,10 @@ class Transformer(nn.Module):
         x: Tensor = self.embed(tokens) if embeddings is None else embeddings
         if self.frozen_head is not None:  # its table may be in 16 bits
             x = x.float()
+        if self.spec.embedding_scale != 1:
+            x = x * self.spec.embedding_scale
+        if second is not None and self.spec.second_text:
+            x = x + second[..., None] * self.second_text
         time = x.shape[1]
         slots = torch.arange(time, device=x.device)[None] if cache is None else cache.slots(time)
         context = Context(self.spec.causal, slots, [], segments, cache, trace, shared=shared)

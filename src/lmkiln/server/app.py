@@ -113,6 +113,12 @@ def make_app(service: Service) -> FastAPI:
     async def classify(request: Request) -> Response:
         return await service.classify(await read_body(request, schemas.Classifying))
 
+    @app.post("/v1/rerank")
+    @app.post("/v1/reranking")
+    @app.post("/rerank")
+    async def rerank(request: Request) -> Response:
+        return await service.rerank(await read_body(request, schemas.Ranking))
+
     @app.post("/v1/attention")
     async def attention(request: Request) -> Response:
         return await service.attention(await read_body(request, schemas.Attention))

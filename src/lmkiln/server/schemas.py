@@ -235,6 +235,22 @@ class Classifying(Body):
     input: str | Annotated[list[str], Field(min_length=1, max_length=limits.TEXTS)]
 
 
+class Document(BaseModel):
+    text: str
+
+
+class Ranking(Body):
+    takes_unknown = True
+
+    query: str
+    documents: Annotated[list[str | Document], Field(min_length=1, max_length=limits.TEXTS)] | None = None
+    texts: Annotated[list[str], Field(min_length=1, max_length=limits.TEXTS)] | None = None
+    top_n: Annotated[int, Field(ge=1)] | None = None
+    return_documents: bool = False
+    return_text: bool = False
+    truncate: bool = False
+
+
 class Attention(Body):
     text: str
 

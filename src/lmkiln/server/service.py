@@ -44,7 +44,7 @@ class Service:
         """With `invent`, the model writes the answers that the sheet does not have."""
         self.model, self.faq, self._invent = model, faq, invent
         self.embedder = embedder or (faq.embedder if faq is not None else None) or model
-        writes = model and (model.spec.causal or model.checkpoint.manifest.extracts)
+        writes = model and (model.checkpoint.manifest.writes or model.checkpoint.manifest.extracts)
         self.driver = Driver(model.scheduler) if model and writes else None
         self.metrics = Metrics(self.driver.scheduler if self.driver else None)
         self._models = {each.short_name: each for each in (model, self.embedder) if each}
@@ -225,6 +225,34 @@ class Service:
         return await self._answer(
             lambda: model.classify(texts) if isinstance(texts, str) else {"results": model.classify(texts)}
         )
+
+    async def rerank(self, body: schemas.Ranking) -> Response:
+        """As llama-server has it: Jina's form for `documents`, and that of Hugging Face's TEI for `texts`."""
+        if (model := self._models.get(body.model or "", self.model)) is None:
+            raise ApiError(400, "This server has no model to rerank with.", "model")
+        if (body.documents is None) == (body.texts is None):
+            raise ApiError(400, "Give either documents or texts.", "documents")
+        texts = [each if isinstance(each, str) else each.text for each in body.documents or body.texts or ()]
+        if len(body.query) * len(texts) > limits.BODY_BYTES:
+            raise ApiError(400, "The query is too long for so many texts.", "query")
+
+        def work() -> Any:
+            scores, count = model.pooler.rank(model.scheduler, [(body.query, text) for text in texts], body.truncate)
+            best = [(index, float(scores[index])) for index in (-scores).argsort(kind="stable")[: body.top_n].tolist()]
+            if body.texts:
+                return [
+                    {"index": at, "score": score} | ({"text": texts[at]} if body.return_text else {})
+                    for at, score in best
+                ]
+            results = [
+                {"index": at, "relevance_score": score}
+                | ({"document": {"text": texts[at]}} if body.return_documents else {})
+                for at, score in best
+            ]
+            usage = {"prompt_tokens": count, "total_tokens": count}
+            return _notes(body) | {"model": model.short_name, "object": "list", "usage": usage, "results": results}
+
+        return await self._answer(work)
 
     async def attention(self, body: schemas.Attention) -> Response:
         if (model := self.model) is None:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lmkiln.core.executor import Chunk, Executor, KVCache
+from lmkiln.core.cache import KVCache
+from lmkiln.core.executor import Chunk, Executor
 from lmkiln.engine.prefix_cache import shared_length
 from lmkiln.engine.sampler import log_normalisers
 

@@ -12,6 +12,7 @@ _MOST_WORKERS = 4  # more would queue for Python's lock
 _WORKER_TOKENS = 512  # fewer would not keep one busy
 _CACHED_TOKENS = 2048  # for each thread: past the size of its caches, a larger micro-batch is only slower
 _USABLE_SHARE = 0.8  # a margin for the allocator's gaps, and for what the estimate below leaves out
+_KEPT = {"attention": 1, "conv": 2, "deltanet": 10}  # for the backward pass, in multiples of a mixer's projection
 _RUNTIME_BYTES = 1 << 30  # for Python, torch and the data; a small run's whole peak is about half of this
 
 
@@ -34,7 +35,9 @@ def fit_batch(
     fixed = 6 * total + (16 + 4 * workers) * trained + _RUNTIME_BYTES
     value_bytes = 4 if machine.precision == "f32" else 2
     # What the widest layer keeps of a token for the backward pass: its projections, and the float32 residual stream.
-    projections = max(sum(block.mixer.qkv_widths) + block.mlp.up_width for block in spec.blocks)
+    projections = max(
+        sum(block.mixer.in_widths) * _KEPT[block.mixer.module] + block.mlp.up_width for block in spec.blocks
+    )
     layer = 2 * value_bytes * (projections + spec.width) + 12 * spec.width
 
     def sequence_bytes(tokens: int, recompute: bool) -> int:

@@ -16,25 +16,29 @@ from lmkiln.nn.lora import Adapted, FloatMatrix, FrozenMatrix
 from lmkiln.training.frozen import int8_matrices
 from lmkiln.training.plan import RunPlan
 
+_LAST_MATRICES = ("attention.out", "conv.out", "deltanet.out", "mlp.down")
+
 
 def new_model(spec: Spec, seed: int, plugin: Parts | None = None) -> Transformer:
     """Each sublayer, and the head, starts by adding nothing. That lets the rates be high from the first steps."""
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
         model = Transformer(spec, seed, plugin)
+    silent = ("_output_norm.weight",) if spec.output_norms else tuple(f".{last}.weight" for last in _LAST_MATRICES)
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            if name.endswith((".attention.out.weight", ".mlp.down.weight")) or name == "head.weight":
+            if name.endswith(silent) or name == "head.weight":
                 weight.zero_()
     return model
 
 
 def base_weights(spec: Spec, base: Checkpoint) -> Weights:
-    """A classifier's directions belong to its task, which sets them."""
+    """With zeros for what the base lacks, and for a classifier's directions. The task sets those."""
     shapes = spec.tensors()
-    return Weights(
-        shapes, lambda name: np.zeros(shapes[name]) if name == "classifier.weight" else base.weights.read(name)
-    )
+    own = {
+        name for name, shape in shapes.items() if name == "classifier.weight" or base.weights.shapes.get(name) != shape
+    }
+    return Weights(shapes, lambda name: np.zeros(shapes[name]) if name in own else base.weights.read(name))
 
 
 def starting_model(plan: RunPlan, base: Checkpoint | None, plugin: Parts | None, device: torch.device) -> Transformer:
@@ -49,7 +53,7 @@ def starting_model(plan: RunPlan, base: Checkpoint | None, plugin: Parts | None,
     names = [name for name, tensor in spec.tensor_specs().items() if tensor.part and len(tensor.shape) == 2]
     matrices: Mapping[str, FrozenMatrix] = {}
     if settings.frozen == "int8" and device.type == "cpu":
-        head = [spec.head_name] if spec.causal and not learns_tables else []
+        head = [spec.head_name] if plan.manifest.writes and not learns_tables else []
         matrices = int8_matrices(weights, names + head, plan.sources["base"], settings.precision)
     model = Transformer.from_weights(spec, weights, plugin, without=() if plugin else names).requires_grad_(False)
     model.frozen_head = matrices.get(spec.head_name)

@@ -51,7 +51,7 @@ class NextToken(Objective):
         else:
             hidden = self.model.hidden(tokens, segments=segments, shared=self.shared)
             targets = torch.where(counted, targets, IGNORED)
-        return head_loss(hidden, self.model.working_head, targets.long(), self.label_smoothing)
+        return head_loss(self.model.for_head(hidden), self.model.working_head, targets.long(), self.label_smoothing)
 
 
 def counted_states(model: Transformer, tokens: Tensor, counted: Tensor, segments: Tensor, shared: int) -> Tensor:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from lmkiln.core.checkpoint import Checkpoint, Manifest
 from lmkiln.core.presets import DEFAULT_PRESET, get_preset, get_size, make_spec
-from lmkiln.core.spec import Spec
+from lmkiln.core.spec import Spec, as_list
 from lmkiln.core.tokenizer import Tokenizer
 from lmkiln.errors import UserError, validated
 from lmkiln.jit.target import current_target
@@ -35,6 +35,8 @@ _MUON_LR = 0.015
 # For a LoRA run that cannot read its data once; chosen with bench/lora.py. The second of each is for a narrow job.
 _LORA_RATES, _ADAPTED_SHARES = (6e-4, 3e-3), (2 / 3, 1 / 2)
 PRETRAINED_SIZE = 10_000_000  # from here on, a model that is tuned has more to lose than to learn
+
+_AFTER_POOLING = {"classes": 0, "dense": (), "scorer": (), "second_text": False}  # each serves one task
 
 
 @dataclass(frozen=True)
@@ -105,18 +107,18 @@ class Planner:
         plain = plain or not self.lora or self.machine.device != "cpu"
         return not plain and spec.num_parameters() > PRETRAINED_SIZE and current_target().name != "generic"
 
-    def spec(self, data_bytes: int, tokenizer: Tokenizer, **defaults: Any) -> Spec:
-        """The base's architecture, or a new one with these defaults."""
+    def spec(self, data_bytes: int, tokenizer: Tokenizer, kept: Sequence[str] = (), **defaults: Any) -> Spec:
+        """The base's architecture, or a new one with these defaults. Of what follows pooling, only `kept` stays."""
         if self.base is None:
             return self.new_spec(data_bytes, tokenizer.size, **defaults)
-        spec = self.base.spec.replace(**self.model).replace(classes=0)  # another task has no use for them
+        spec = self.base.spec.replace(**self.model)
         free = ("dropout", "causal", *(["context"] if spec.positions == "rotary" else []))
-        for name in (name for name in Spec.model_fields if name not in (*free, "classes")):
+        for name in (name for name in Spec.model_fields if name not in free):
             if getattr(spec, name) != getattr(self.base.spec, name):
                 raise UserError(
                     f"With --from, model.{name} is that of {self.base.name}. Only {', '.join(free)} can change."
                 )
-        return spec
+        return spec.replace(**{name: nothing for name, nothing in _AFTER_POOLING.items() if name not in kept})
 
     def new_spec(self, data_bytes: int, vocab_size: int | None = None, letters: int = 0, **defaults: Any) -> Spec:
         """The largest model that the budget can feed enough tokens to, and that the data can support.
@@ -138,6 +140,7 @@ class Planner:
     def _spec_at(self, shape: dict[str, Any], data_bytes: int, vocab_size: int | None, letters: int) -> Spec:
         """Fill in around a shape, and around what the user has fixed."""
         given = dict(self.model)
+        shape["layers"] = max(shape["layers"], len(as_list(given.get("mixers", ()))))
         sizes = {
             name: _whole(given[name], name)
             for name in ("layers", "width", "heads", "kv_heads", "head_size")
@@ -235,7 +238,7 @@ class Planner:
         if self.base is None:
             kept: dict[str, Any] = {"sampling": get_preset(self.preset).sampling}
         else:
-            kept = self.base.manifest.model_dump(include={"sampling", "stopping", "pooling"})
+            kept = self.base.manifest.model_dump(include={"sampling", "stopping", "pooling", "headless"})
             kept["provenance"] = self.base.manifest.history
         return Manifest(model=spec, special_tokens=tokenizer.special_tokens, **kept)
 

@@ -180,6 +180,8 @@ def _open_task(config: RunConfig, folder: RunFolder, base: Checkpoint | None, de
         name = _saved_training(config, folder).get("task", name)
     if name in task_names():
         return task_class(name)(source, validation, deadline)
+    if name is None and base is not None and base.manifest.reranks and kind_of(source, for_encoder=True) != "labels":
+        return task_class("rerank")(source, validation, deadline)
     kind = kind_of(source)
     if name is None and kind == "conversations" and learns_preferences(source, base.tokenizer if base else None):
         return task_class("preference")(source, validation, deadline)

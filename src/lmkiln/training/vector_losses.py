@@ -15,16 +15,20 @@ _SHARPNESS = 16.0  # multiplies cosines before a softmax; sentence-transformers 
 
 def pool(model: Transformer, mode: str, tokens: Tensor, counted: Tensor, segments: Tensor) -> tuple[Tensor, Tensor]:
     """A unit vector for each segment, and the places among them of the examples' first texts."""
-    hidden = model.hidden(tokens, segments=segments).flatten(0, 1).float()
+    pooled, places = pooled_states(model.hidden(tokens, segments=segments), mode, counted, segments)
+    return F.normalize(model.dense(pooled).float()), places
+
+
+def pooled_states(hidden: Tensor, mode: str, counted: Tensor, segments: Tensor) -> tuple[Tensor, Tensor]:
+    hidden = hidden.flatten(0, 1).float()
     firsts = F.pad(segments.diff() != 0, (1, 0), value=True).flatten()
     (places,) = torch.where(counted.flatten()[firsts])
     if mode in ("first", "last"):
-        return F.normalize(hidden[firsts if mode == "first" else firsts.roll(-1)]), places
+        return hidden[firsts if mode == "first" else firsts.roll(-1)], places
     numbers, pooled = firsts.cumsum(0) - 1, hidden.new_zeros(int(firsts.sum()), hidden.shape[1])
     if mode == "max":
-        pooled = pooled.scatter_reduce(0, numbers[:, None].expand_as(hidden), hidden, "amax", include_self=False)
-        return F.normalize(pooled), places
-    return F.normalize(pooled.index_add(0, numbers, hidden)), places
+        return pooled.scatter_reduce(0, numbers[:, None].expand_as(hidden), hidden, "amax", include_self=False), places
+    return pooled.index_add(0, numbers, hidden) / numbers.bincount()[:, None], places
 
 
 @torch.no_grad()
@@ -80,7 +84,7 @@ class ContrastiveLoss(JointObjective):
 
     def __init__(self, model: Transformer, pooling: str, texts: int = 2) -> None:
         super().__init__(model)
-        self.pooling, self.output_shape = pooling, (texts, model.spec.width)
+        self.pooling, self.output_shape = pooling, (texts, model.spec.vector_width)
 
     def forward(self, tokens: Tensor, counted: Tensor, segments: Tensor) -> Tensor:
         vectors, places = pool(self.model, self.pooling, tokens, counted, segments)

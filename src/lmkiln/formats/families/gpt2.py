@@ -1,5 +1,6 @@
 """GPT-2."""
 
+from collections.abc import Container
 from typing import Any
 
 from lmkiln.core.spec import Spec
@@ -11,9 +12,8 @@ from lmkiln.formats.family import (
     COMMON_KEYS,
     GGUF_MODULES,
     Family,
-    Needs,
+    activation_name,
     read_keys,
-    refuse_inexpressible,
     write_keys,
 )
 from lmkiln.formats.layout import Layout
@@ -40,14 +40,16 @@ _MODULES = {
     "mlp.down": "mlp.c_proj",
     "norm": "transformer.ln_f",
     "head": "lm_head",
+    "scorer.0": "score",
 }
 
 
+# Old checkpoints store their causal masks.
+LAYOUT = Layout(_MODULES, "transformer.h.{}.", transposed=True, ignored=r"\.attn\.(masked_)?bias$")
+
+
 class Gpt2(Family):
-    name, tokenizer_class, prefix = "gpt2", "GPT2", "transformer."
-    # Old checkpoints store their causal masks.
-    layout = Layout(_MODULES, "transformer.h.{}.", transposed=True, ignored=r"\.attn\.(masked_)?bias$")
-    gguf_layout = Layout(GGUF_MODULES | {"attention.qkv": "attn_qkv", "mlp.up": "ffn_up"}, "blk.{}.")
+    name, class_name, tokenizer_class, prefix, gguf_names = "gpt2", "GPT2", "GPT2", "transformer.", ("gpt2",)
     gguf_eps_key = "attention.layer_norm_epsilon"
 
     def read_config(self, config: Settings) -> Spec:
@@ -58,24 +60,19 @@ class Gpt2(Family):
         activation = config.choice("activation_function", ACTIVATIONS, "gelu_new")
         return validated(Spec, CLASSIC | settings | {"mlp": ACTIVATIONS[activation]}, "model")
 
-    def is_nearest(self, spec: Spec) -> bool:
-        return spec.positions == "learned"
-
-    def needs(self, spec: Spec) -> Needs:
-        needs: Needs = {"norm": ("layer",), "mlp": tuple(ACTIVATIONS.values()), "qk_norm": (False,)}
-        return needs | {"kv_heads": (spec.heads,), "head_size": (spec.width / spec.heads,)}
+    def layout(self, spec: Spec) -> Layout:
+        return LAYOUT
 
     def write_config(self, spec: Spec) -> dict[str, Any]:
-        activation = next(theirs for theirs, ours in ACTIVATIONS.items() if ours == spec.mlp)
         config = write_keys(spec, _KEYS) | dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), spec.dropout)
-        return config | {"architectures": ["GPT2LMHeadModel"], "activation_function": activation}
+        config |= {} if spec.scorer else {"architectures": ["GPT2LMHeadModel"]}
+        return config | {"activation_function": activation_name(spec, ACTIVATIONS)}
 
     def read_gguf(self, sizes: dict[str, Any], fields: Settings, theirs: Weights) -> Spec:
         return validated(Spec, sizes | CLASSIC | {"mlp": "gelu_tanh"}, "model")
 
-    def as_gguf(self, spec: Spec) -> Spec:
-        refuse_inexpressible(spec, {"rotary_gain": (1,), "mlp": ("gelu_tanh",)}, "llama.cpp's gpt2")
-        return spec.replace(bias=True)
+    def gguf_layout(self, spec: Spec, theirs: Container[str] = ()) -> Layout:
+        return Layout(GGUF_MODULES | {"attention.qkv": "attn_qkv", "mlp.up": "ffn_up"}, "blk.{}.")
 
 
 FAMILY = Gpt2()

@@ -4,7 +4,7 @@ from lmkiln.formats.families.roberta import Roberta
 
 
 class XlmRoberta(Roberta):
-    name, tokenizer_class = "xlm-roberta", "XLMRoberta"
+    name, class_name, tokenizer_class = "xlm-roberta", "XLMRoberta", "XLMRoberta"
 
 
 FAMILY = XlmRoberta()

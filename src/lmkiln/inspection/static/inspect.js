@@ -55,7 +55,7 @@ function strip(tokens, name, choose) {
 }
 
 async function attentionView(data) {
-  const { tokens, attention } = data;
+  const { tokens, attention, attentionLayers } = data;
   const count = tokens.length;
   const small = await unpack(data.thumbnails.data);
   const side = data.thumbnails.size;
@@ -85,7 +85,7 @@ async function attentionView(data) {
     if (latest !== button) return;
     paint(canvas, (bytes = unpacked), count);
     buttons.forEach((other) => (other.ariaPressed = other === button));
-    caption.textContent = `Layer ${layer}, head ${head}`;
+    caption.textContent = `Layer ${attentionLayers[layer]}, head ${head}`;
     chooseToken(query);
   }
 
@@ -100,10 +100,11 @@ async function attentionView(data) {
   };
 
   const rows = attention.map((heads, layer) => [
-    `layer ${layer}`,
+    `layer ${attentionLayers[layer]}`,
     heads.map((_, head) => {
       const thumbnail = paint(element("canvas"), small.subarray(buttons.length * side * side), side);
-      const button = element("button", { type: "button", ariaLabel: `Layer ${layer}, head ${head}` }, thumbnail);
+      const ariaLabel = `Layer ${attentionLayers[layer]}, head ${head}`;
+      const button = element("button", { type: "button", ariaLabel }, thumbnail);
       button.onclick = () => chooseHead(layer, head, button);
       buttons.push(button);
       return element("td", {}, button);

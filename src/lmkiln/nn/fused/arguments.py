@@ -83,13 +83,15 @@ class Attention(NamedTuple):
     heads: int
     kv_heads: int
     head_size: int
+    turned: int
+    scale: float
     eps: float
     dropout: float
     seed: int
     qkv: Real  # (batch, time, heads + 2 * kv_heads, head_size)
     q_gain: F32
     k_gain: F32
-    rotary: F32  # (batch or 1, time, head_size)
+    rotary: F32  # (batch or 1, time, turned)
     rotary_stride: int  # between sequences
     first: I32  # (batch or 1, padded time): the keys that each query sees
     end: I32

@@ -23,8 +23,8 @@ def _prepare(op: Attention, target: F32, raw: Real, gain: F32, rotary: F32, rows
     """Queries or keys of one head, as the scores use them: normed, turned and scaled."""
     size, stride = op.head_size, (op.heads + 2 * op.kv_heads) * op.head_size
     for row in range(rows):
-        angles = rotary + row * size if given(op.rotary) else op.rotary
-        prepare_head(target + row * size, raw + row * stride, (size, size), gain, op.eps, angles, scale)
+        angles = rotary + row * op.turned
+        prepare_head(target + row * size, raw + row * stride, (size, size, op.turned), gain, op.eps, angles, scale)
 
 
 @kernel
@@ -37,7 +37,7 @@ def _unprepare(
     for row in range(rows):
         source, gradient = raw + row * stride, outer + row * size
         if given(op.rotary):
-            turn(gradient, rotary + row * size, size, -1.0)
+            turn(gradient, rotary + row * op.turned, op.turned, -1.0)
         factor, along = 1.0, floats(0.0)
         if given(gain):
             factor = inverse_root(dot(source, source, size) / size + op.eps)
@@ -97,7 +97,7 @@ def attention(op: Attention, task: int, tasks: int, thread: int) -> None:
     key_at = sequence * time * stride + (op.heads + kv_head) * size
     value_at = key_at + op.kv_heads * size
     rotary = op.rotary + sequence * op.rotary_stride
-    backward, scale = given(op.gradient), inverse_root(size)
+    backward, scale = given(op.gradient), op.scale
 
     keys = op.scratch + thread * op.scratch_stride
     values, key_gradients, value_gradients = (keys + time * size, keys + 2 * time * size, keys + 3 * time * size)
@@ -127,7 +127,7 @@ def attention(op: Attention, task: int, tasks: int, thread: int) -> None:
         out_at = (sequence * time + start) * out_stride + head * size
         place = (sequence * op.heads + head) * padded + start
 
-        _prepare(op, queries, op.qkv + query_at, op.q_gain, rotary + start * size, rows, scale)
+        _prepare(op, queries, op.qkv + query_at, op.q_gain, rotary + start * op.turned, rows, scale)
         _against_keys(scores, keys, seen, queries, rows, flipped, size)
         for key in range(count if given(op.distances) else 0):
             biases = op.distances + ((2 * head + 1) * padded + start - low - key)
@@ -162,7 +162,7 @@ def attention(op: Attention, task: int, tasks: int, thread: int) -> None:
         _spread(key_gradients, score_gradients, queries, seen, rows, size)
         _mix(mixed, score_gradients, keys, seen, rows, size)
         target, gains = op.qkv_gradient + query_at, (op.q_gain, gain_gradients)
-        _unprepare(op, target, mixed, op.qkv + query_at, gains, rotary + start * size, rows, scale)
+        _unprepare(op, target, mixed, op.qkv + query_at, gains, rotary + start * op.turned, rows, scale)
 
     if backward:
         gains = (op.k_gain, gain_gradients + size)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import xxhash
 from torch import Tensor
 
-from lmkiln.core.blocks import AttentionSpec
+from lmkiln.core.blocks import GATE_FUNCTIONS, AttentionSpec
 from lmkiln.jit.abi import ACTIVATIONS, LANES, round_up
 from lmkiln.jit.library import library
 from lmkiln.nn.context import Context
@@ -48,7 +48,7 @@ def _rows(x: Tensor) -> tuple[int, int]:
 
 
 def _fuses_attention(shape: AttentionSpec) -> bool:
-    return shape.head_size % (2 * LANES if shape.rotary else LANES) == 0
+    return shape.head_size % LANES == 0 and shape.turned % (2 * LANES) == 0
 
 
 def fully_fused(model: Transformer) -> bool:
@@ -57,7 +57,7 @@ def fully_fused(model: Transformer) -> bool:
     return (
         not learns_distances
         and model.spec.width % LANES == 0
-        and all(_fuses_attention(block.mixer) for block in model.spec.blocks)
+        and all(map(_fuses_attention, model.spec.attentions.values()))
     )
 
 
@@ -107,7 +107,7 @@ class FusedOps(Ops):
         return _apply(forward, x.float(), weight, bias)
 
     def activate(self, x: Tensor, kind: str) -> Tensor:
-        width = x.shape[-1] // (2 if kind == "swiglu" else 1)
+        width = x.shape[-1] // (2 if kind in GATE_FUNCTIONS else 1)
         if width % LANES:
             return super().activate(x, kind)
         rows, tasks = _rows(x)
@@ -201,18 +201,20 @@ class FusedOps(Ops):
             return super().attend(qkv, qk_gains, rotary, shape, dropout, layer, context)
         batch, time, _ = qkv.shape
         tasks, padded = batch * shape.kv_heads, round_up(time, arguments.QUERY_BLOCK)
-        visible = context.visible
+        visible = context.within(shape.window)
         first, end = visible if padded == time else F.pad(visible, (0, padded - time), mode="replicate")
         settings = (
             time,
             shape.heads,
             shape.kv_heads,
             size,
+            shape.turned,
+            shape.scale,
             shape.norm_eps,
             dropout,
             self._mask_seed(layer, shape.heads * padded * time),
         )
-        rotary_stride = 0 if rotary is None or len(rotary) == 1 else time * size
+        rotary_stride = 0 if rotary is None or len(rotary) == 1 else time * shape.turned
         geometry: tuple[Any, ...] = (
             rotary,
             rotary_stride,

@@ -2,7 +2,7 @@
 
 from math import log
 
-from lmkiln.jit.abi import LANES, SWIGLU, Vector
+from lmkiln.jit.abi import GATED, LANES, Vector
 from lmkiln.jit.maths import LOWEST, activate, clear, dot, exp, mix_sources, row_statistics, share, source_score
 from lmkiln.jit.vector import (
     first_lanes,
@@ -68,12 +68,12 @@ def norm(op: Norm, task: int, tasks: int, thread: int) -> None:
 
 @kernel
 def activation(op: Activation, task: int, tasks: int, thread: int) -> None:
-    width, gated = op.width, op.kind == SWIGLU
+    width, gated = op.width, op.kind >= GATED
     stride = 2 * width if gated else width
     for row in share(op.rows, task, tasks):
         x = op.x + row * stride
         for index in range(0, width, LANES):
-            value, slope = activate(op.kind, load(x, index))
+            value, slope = activate(op.kind % GATED, load(x, index))
             factor = load(x, width + index) if gated else floats(1.0)
             if given(op.gradient):
                 outer = load(op.gradient, row * width + index)

@@ -8,10 +8,12 @@ from lmkiln.readers.documents import is_document, read_document
 from lmkiln.readers.documents.markdown import plain_paragraphs
 from lmkiln.readers.documents.questions import find_questions
 from lmkiln.readers.files import NotText, read_text, suffix
+from lmkiln.readers.layouts.answered import read_answered
 from lmkiln.readers.layouts.columns import Columns, NoLayout
 from lmkiln.readers.layouts.conversations import messages_column
-from lmkiln.readers.layouts.pairs import named_pair, pair_columns
+from lmkiln.readers.layouts.pairs import named_pair, pair_columns, read_pairs
 from lmkiln.readers.layouts.walk import tables_of
+from lmkiln.readers.records import Pair
 from lmkiln.readers.sources import Source
 from lmkiln.readers.tables import is_table
 from lmkiln.readers.tables.cells import Table
@@ -71,3 +73,10 @@ def _is_faq(path: Path, source: Source) -> bool:
         # An article with a question for its title is not a list of them.
         return questions.is_faq and len(questions.asked) > 1
     return False
+
+
+def read_ranked(source: Source) -> list[Pair]:
+    """Queries with texts that fit them or do not: pairs, or else a sheet's questions and answers."""
+    if kind_of(source, for_encoder=True) == "pairs":
+        return list(read_pairs(source))
+    return [Pair(row.question, row.answer) for row in read_answered(source)]

@@ -103,11 +103,11 @@ class ChatTask(Task):
             length = _TUNING_LENGTH  # the same for any data, since the activations take most of the memory
         length = max(length, round_up(min(4 * shared, shared + 512), 64))
         spec = planner.fixing(sequence_length=length).spec(sizing, tokenizer, context=longest)
-        if not spec.causal:
+        if not spec.causal or (planner.base and planner.base.manifest.headless):
             raise UserError("A model that is not causal cannot write answers. Use --task embed.")
         longest = min(given or longest, spec.context)
         planner = planner.fixing(sequence_length=longest if planner.train.get("compile") else min(length, spec.context))
-        shared = shared if shared <= planner.length(spec) - 32 else 0
+        shared = shared if shared <= planner.length(spec) - 32 and spec.all_attention else 0
         tokens = int(max(1, lengths.mean() - shared) * len(self._rows)) + 1
         chosen: dict[str, Any] = {"noise": 0.0, "short_start": False}
         if self._memorise:
@@ -126,7 +126,7 @@ class ChatTask(Task):
         )
 
     def _shared_length(self, chat: ChatFormat, planner: Planner) -> int:
-        """Of the prefix that is worth reading once for each row. A plug-in, which may look back, shares none."""
+        """Of the prefix that is worth reading once for each row. Only plain attention can skip what lies between."""
         encoded = chat.examples(self._rows[:: ceil(len(self._rows) / 100)])
         examples = [example for row in encoded for example in _examples(row, MOST_TOKENS, Counter())]
         shared = len(shared_prefix(examples)) if examples and not planner.has_plugin else 0

@@ -100,7 +100,7 @@ class EmbedTask(Task):
             vocabulary = int(planner.model.get("vocab_size", np.clip(size // 300, 600, 8192)))
             tokenizer = Tokenizer.train(texts[:: ceil(size / 4e6)], vocabulary, uncased=True)
         lengths = np.array([len(ids) for ids in tokenizer.encode_all(texts[:: ceil(len(texts) / 5000)], framed=True)])
-        spec = planner.spec(size, tokenizer, context=_LONGEST, causal=False, tied=True, dropout=0.1)
+        spec = planner.spec(size, tokenizer, ("dense",), context=_LONGEST, causal=False, tied=True, dropout=0.1)
         pooling = planner.base.manifest.pooling if planner.base else Pooling(normalize=True)
         if not pooling.include_prompt and any(pooling.prompts.values()):
             raise UserError("This model sets include_prompt to false, which lmkiln cannot train.")
@@ -197,7 +197,7 @@ class EmbedTask(Task):
         pooling = plan.manifest.pooling.mode
         if not self._classes:
             return ScoreLoss(model, pooling) if self._scored else ContrastiveLoss(model, pooling, len(self._rows[0][0]))
-        shape = (len(self._classes), model.spec.width)
+        shape = (len(self._classes), model.spec.vector_width)
         if tuning:
             directions = class_directions(model, pooling, self._class_members, shape)
         else:
@@ -211,7 +211,7 @@ class EmbedTask(Task):
             pooled, places = pool(objective.model, cast(ClassLoss, objective).pooling, tokens, counted, segments)
             return pooled[places]
 
-        return runner.evaluate(batch, vectors, (runner.objective.model.spec.width,))
+        return runner.evaluate(batch, vectors, (runner.objective.model.spec.vector_width,))
 
     def accuracy(self, runner: StepRunner) -> float | None:
         """The share of held-out texts whose nearest stored one is of their class."""

@@ -50,7 +50,7 @@ class PreferenceLoss(Objective):
 
         def losses(model: Transformer) -> Tensor:
             states = counted_states(model, tokens, replied, segments, 0)
-            return token_losses(states, model.working_head, targets[replied].long())
+            return token_losses(model.for_head(states), model.working_head, targets[replied].long())
 
         reference, training = self.reference or self.model, self.training
         with torch.no_grad(), adapters_off(reference):
@@ -93,7 +93,7 @@ class PreferenceTask(Task):
 
     def plan(self, planner: Planner) -> RunPlan:
         base = planner.base
-        if base is None or not base.spec.causal or not base.tokenizer.special_tokens.chat_template:
+        if base is None or not base.manifest.writes or not base.tokenizer.special_tokens.chat_template:
             raise UserError(
                 "Preferences refine a model that can chat already. Name one with --from, or first learn the chosen "
                 "replies with --task lm."

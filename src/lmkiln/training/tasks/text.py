@@ -66,7 +66,7 @@ class TextTask(Task):
             tokenizer = self.train_tokenizer(size, None)
         spec = planner.spec(text.size, tokenizer)
         planner = planner.fixing(sequence_length=min(spec.context, _TUNING_LENGTH)) if planner.base else planner
-        if not spec.causal:
+        if not spec.causal or (planner.base and planner.base.manifest.headless):
             raise UserError("A model that is not causal sees the token that it should predict. Use --task embed.")
         share = planner.share(spec, text.size / _BYTES_PER_TOKEN)
         settings = planner.settings(spec, len(self._tokens(share, tokenizer)[1]))
