@@ -13,8 +13,9 @@ demo: $(VENV)/installed-base
 	$(BIN)/lmkiln train build/demo/python-docs.txt --out build/demo/model --time 30s
 	$(BIN)/lmkiln generate build/demo/model "A class definition" --max-tokens 120
 
+# Two tests run at once, so torch's threads must not spin on the other one's cores.
 test: lint
-	$(BIN)/pytest -q $(PYTEST_FLAGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n 2 --dist worksteal --timeout 300 $(PYTEST_FLAGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,8 +1,9 @@
 """Generation speed on a CPU, beside llama.cpp, OpenVINO GenAI, CTranslate2 and transformers.
 
-    python bench/inference.py [--models 5m smollm2 gpt2 qwen3-shaped bark-shaped] [--threads 2]
+    python bench/inference.py [--models 5m smollm2 gpt2 granite qwen3-shaped gemma3-shaped ...] [--threads 2]
 
-Every engine gets the same weights. Engines take turns, and each figure is the median of the rounds.
+Every engine gets the same weights. Engines take turns, and each figure is the median of the rounds,
+with the range of their ratios.
 """
 
 import argparse
@@ -27,13 +28,34 @@ from lmkiln.formats import open_checkpoint, open_tokenizer
 from lmkiln.jit.target import current_target
 from lmkiln.system.hardware import usable_cores
 
-PRETRAINED = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "openai-community/gpt2"}
+PRETRAINED = {
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "gpt2": "openai-community/gpt2",
+    "granite": "ibm-granite/granite-4.0-350m",
+}
 SHAPES = {
     "5m": ("kiln", {"vocab_size": 8192, "context": 1024, "layers": 4, "width": 256, "heads": 4, "tied": True}),
     "qwen3-shaped": (
         "qwen3",
         {"vocab_size": 151_936, "context": 4096, "layers": 28, "width": 1024, "mlp_width": 3072}
         | {"heads": 16, "kv_heads": 8, "head_size": 128},
+    ),
+    "gemma3-shaped": (  # 270M
+        "qwen3",
+        {"vocab_size": 262_144, "context": 32_768, "layers": 18, "width": 640, "mlp_width": 2048, "mlp": "geglu_tanh"}
+        | {"heads": 4, "kv_heads": 1, "head_size": 256, "output_norms": True, "embedding_scale": 640**0.5}
+        | {"mixers": ["window"] * 5 + ["attention"], "window": 512, "window_rotary_base": 1e4},
+    ),
+    "lfm2-shaped": (  # 350M
+        "qwen3",
+        {"vocab_size": 65_536, "context": 128_000, "layers": 16, "width": 1024, "mlp_width": 4608, "heads": 16}
+        | {"kv_heads": 8, "mixers": ["attention" if at in (2, 5, 8, 10, 12, 14) else "conv" for at in range(16)]},
+    ),
+    "qwen3.5-shaped": (  # 0.8B
+        "qwen3",
+        {"vocab_size": 248_320, "context": 262_144, "layers": 24, "width": 1024, "mlp_width": 3584, "heads": 8}
+        | {"kv_heads": 2, "head_size": 256, "rotary_size": 64, "rotary_base": 1e7, "attention_gate": "value"}
+        | {"mixers": ["deltanet"] * 3 + ["attention"], "deltanet_heads": 16, "deltanet_key_size": 128},
     ),
     # llama.cpp's GPT-2 has only the tanh form of GELU.
     "bark-shaped": (
@@ -103,7 +125,7 @@ def start_engines(files, precision, options):
 
 
 def measure(started, row, spec, rounds):
-    """Tokens a second for each engine. One at less than half the best peer's speed is timed only once."""
+    """Tokens a second in each round, for each engine. One at less than half the best peer's speed is timed only once."""
     sequences, length, count, _ = ROWS[row]
     prompts = np.random.default_rng(0).integers(300, min(spec.vocab_size, 5000), (sequences, length)).tolist()
     speeds = {name: [] for name in started}
@@ -124,7 +146,7 @@ def measure(started, row, spec, rounds):
     for _ in range(rounds):
         for name in contenders:
             run(name)
-    return {name: median(values) for name, values in speeds.items()}
+    return speeds
 
 
 def share_of_limit(row, spec, speed, threads):
@@ -182,7 +204,7 @@ def side_by_side(files, threads):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--models", nargs="+", default=["5m", *PRETRAINED], choices=[*PRETRAINED, *SHAPES])
+    parser.add_argument("--models", nargs="+", default=["5m", "smollm2", "gpt2"], choices=[*PRETRAINED, *SHAPES])
     parser.add_argument("--peers", nargs="*", default=["llama.cpp", "openvino", "ctranslate2", "transformers"])
     parser.add_argument("--rows", nargs="*", default=list(ROWS), choices=list(ROWS))
     parser.add_argument("--threads", type=int, default=usable_cores())
@@ -199,9 +221,10 @@ def main():
             started = start_engines(files, precision, options) if rows else {}
             for row in rows:
                 speeds = measure(started, row, spec, options.rounds)
-                ours, peers = speeds.pop("lmkiln"), sorted(speeds.items(), key=lambda pair: -pair[1])
-                ratio = f"{ours / peers[0][1]:.2f}x" if peers else ""
-                others = ", ".join(f"{peer} {speed:,.0f}" for peer, speed in peers)
+                rounds, peers = speeds.pop("lmkiln"), sorted(speeds.items(), key=lambda pair: -median(pair[1]))
+                ours, ratios = median(rounds), np.divide(rounds, peers[0][1]) if peers else []
+                ratio = f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})" if peers else ""
+                others = ", ".join(f"{peer} {median(each):,.0f}" for peer, each in peers)
                 print(
                     f"  {row:16}{ours:9,.0f} {ratio:>7}  "
                     f"{share_of_limit(row, spec, ours, options.threads):20} {others}",

@@ -97,6 +97,8 @@ def shrink(monkeypatch):
         ),
     ]:
         checkpoint.write_folder(Path(name), tiny_checkpoint(spec, own))
+    ranker = tiny_checkpoint(tiny_spec(causal=False, scorer=[{"width": 1}]), tokenizer, labels={"names": ["relevant"]})
+    checkpoint.write_folder(Path(encoders.ENGLISH_RANKER), ranker)
     gather = RunConfig.gather
     monkeypatch.setattr(
         RunConfig, "gather", lambda config, **given: gather(config, **given | {"time": None, "steps": 2})

@@ -122,6 +122,7 @@ def test_every_instruction_set_of_this_cpu_agrees_with_torch(target, monkeypatch
         tokens = random_tokens(spec, 80).tolist()
         for precision, tolerance in [("f32", 1e-5), ("int8", 0.05), ("int4", 0.05)]:
             actual = read_in_pieces(executor_for(spec, precision), tokens, [1, 2, 3, 4, 5, 6, 47])
+            tolerance *= 1.5 if more else 1  # products of three projections add up their rounding
             assert relative_error(actual, true_logits(spec, tokens, precision)) < tolerance, (preset, precision)
 
 

@@ -7,7 +7,11 @@ from pathlib import Path
 
 import openai
 import pytest
+from helpers import tiny_checkpoint, tiny_spec
 from servers import answer, sent, serving
+
+import lmkiln
+from lmkiln.core import checkpoint
 
 SHEET = Path(__file__).parents[2] / "examples" / "faq.csv"
 DOG = "Only assistance dogs, because of the clay dust.\n\n— Can I bring my dog? (faq.csv, row 22)"
@@ -83,3 +87,19 @@ def test_only_the_named_site_may_call_from_a_browser(alone, site, page):
 def test_any_site_at_all_is_not_an_origin(cli):
     status, _, message = cli("serve", "--faq", SHEET, "--embedder", "none", "--allow-origin", "*")
     assert status == 2 and "one site's address" in message
+
+
+def test_rerank_answers_in_both_of_llama_servers_forms(tmp_path):
+    spec = tiny_spec(causal=False, scorer=[{"width": 1}])
+    checkpoint.write_folder(tmp_path / "ranker", tiny_checkpoint(spec, labels={"names": ["relevant"]}))
+    query, texts = "The fox", ["sees the dog", "likes the café", "12"]
+    scores = lmkiln.load(tmp_path / "ranker").rerank(query, texts)
+    best = [(index, pytest.approx(scores[index])) for index in (-scores).argsort()]
+    with serving(tmp_path / "ranker") as server:
+        status, body = answer(server, "/v1/rerank", {"query": query, "documents": texts, "top_n": 2})
+        assert status == 200 and [(each["index"], each["relevance_score"]) for each in body["results"]] == best[:2]
+        assert body["object"] == "list" and body["usage"]["total_tokens"] > 6
+        listed = answer(server, "/rerank", {"query": query, "texts": texts, "return_text": True})[1]
+        assert listed == [{"index": index, "score": score, "text": texts[index]} for index, score in best]
+        for wrong in ({}, {"documents": []}, {"documents": [3]}, {"documents": texts, "top_n": 0}):
+            assert answer(server, "/v1/rerank", {"query": query} | wrong)[0] == 400

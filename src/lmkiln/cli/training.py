@@ -86,8 +86,9 @@ def train(
     lora
         With --from: train adapters of this rank, which are merged in on saving.
     task
-        lm to write text or answers, extract to fill in fields, classify to label texts, embed to give them vectors, or
-        preference to learn from chosen and rejected replies. The data decides.
+        lm to write text or answers, extract to fill in fields, classify to label texts, embed to give them vectors,
+        rerank to score them against a query, or preference to learn from chosen and rejected replies. The data
+        decides.
     tokenizer
         A tokenizer.json file or a model whose tokenizer to reuse.
     """

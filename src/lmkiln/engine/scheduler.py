@@ -5,7 +5,6 @@ Whoever waits for a reply runs the next step, for everybody. A step has three pa
 
 import threading
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from operator import attrgetter, itemgetter
 
@@ -16,6 +15,7 @@ from lmkiln.core.executor import MOST_UNSURE, Chunk, Executor
 from lmkiln.engine.batch import Batch, Group
 from lmkiln.engine.prefix_cache import SHORTEST_PREFIX
 from lmkiln.engine.request import Request
+from lmkiln.engine.stand_in import stand_in_for
 from lmkiln.system.processes import watch_forks
 
 _PREFIX_CACHE_BYTES = 128 << 20  # a few chats, for a model in someone else's program; the server keeps more
@@ -42,7 +42,6 @@ class Scheduler:
     def _set_up_threading(self) -> None:
         self._stepping = threading.RLock()  # for its `release`, which knows the owner
         self._turnstile = threading.Lock()  # without it, a thread that steps in a loop would starve `exclusive`
-        self._stand_in = ThreadPoolExecutor(1, "lmkiln-step")
         self._main_thread = threading.main_thread().ident
 
     def after_fork(self) -> None:
@@ -89,7 +88,7 @@ class Scheduler:
                 self._stepping.release()
             except RuntimeError:
                 pass
-        self._stand_in.submit(self.step).result()
+        stand_in_for(self.step)
 
     @contextmanager
     def exclusive(self) -> Iterator[Executor]:

@@ -108,8 +108,8 @@ class Layer(nn.Module):
         inputs = context.trace.hidden if context.trace else None
         mixer = partial(getattr(self, self._mixer), context=context)
         return [
-            Sublayer(self.attention_norm, mixer, dropout, self.attention_output_norm, self._scale, recompute, inputs),
-            Sublayer(self.mlp_norm, self.mlp, dropout, self.mlp_output_norm, self._scale, recompute, None),
+            Sublayer(self.attention_norm, mixer, dropout, recompute, inputs, self.attention_output_norm, self._scale),
+            Sublayer(self.mlp_norm, self.mlp, dropout, recompute, None, self.mlp_output_norm, self._scale),
         ]
 
 
@@ -120,10 +120,10 @@ class Sublayer:
     norm: Callable[[Tensor], Tensor]
     body: Callable[[Tensor], Tensor]
     dropout: float
-    output_norm: Callable[[Tensor], Tensor] | None
-    scale: float
     recompute: bool  # in the backward pass, instead of keeping what is inside
     inputs: list[Tensor] | None  # where a trace collects them
+    output_norm: Callable[[Tensor], Tensor] | None = None
+    scale: float = 1.0
 
     def __call__(self, x: Tensor, onto: Tensor | None = None, normed: bool = False) -> Tensor:
         """The sublayer's output for `x`, added to `onto` if given. `normed` says that `x` is past the norm."""

@@ -208,7 +208,7 @@ class FusedOps(Ops):
             shape.heads,
             shape.kv_heads,
             size,
-            shape.turned,
+            0 if rotary is None else shape.turned,
             shape.scale,
             shape.norm_eps,
             dropout,
