@@ -125,7 +125,7 @@ def start_engines(files, precision, options):
 
 
 def measure(started, row, spec, rounds):
-    """Tokens a second in each round, for each engine. One at less than half the best peer's speed is timed only once."""
+    """Each engine's tokens a second in each round. One at less than half the best peer's speed is timed only once."""
     sequences, length, count, _ = ROWS[row]
     prompts = np.random.default_rng(0).integers(300, min(spec.vocab_size, 5000), (sequences, length)).tolist()
     speeds = {name: [] for name in started}
@@ -151,7 +151,8 @@ def measure(started, row, spec, rounds):
 
 def share_of_limit(row, spec, speed, threads):
     precision = ROWS[row][3]
-    matrices = {name: entry for name, entry in Packing(spec, precision).entries.items() if entry.bits}
+    entries = Packing(spec, precision).entries  # a model that gains by a draft of its head can pass the limit
+    matrices = {name: entry for name, entry in entries.items() if entry.bits and name != "draft.weight"}
     if row in ("decode", "decode, int4"):
         size = sum(int(np.prod(entry.shape)) for entry in matrices.values())
         limit = limits.bandwidth(size, threads)

@@ -13,6 +13,7 @@ from scipy.linalg import hadamard
 from lmkiln.core.executor import PRECISIONS, Chunk
 from lmkiln.core.presets import PRESETS
 from lmkiln.core.weights import Weights
+from lmkiln.cpu import packing, shortlist
 from lmkiln.cpu.executor import CpuExecutor
 from lmkiln.cpu.instructions import GROUP, LEVELS, PANEL
 from lmkiln.cpu.packing import Packing
@@ -135,6 +136,21 @@ def test_a_result_does_not_depend_on_neighbours_chunks_or_threads(preset, precis
     alone = [read_in_pieces(single, text, [1])[-1] for text in texts]
     np.testing.assert_array_equal(team.run([Chunk(text, team.new_cache(400)) for text in texts]), alone)
     np.testing.assert_array_equal(team.run([Chunk(text, None) for text in texts]), alone)
+
+
+@pytest.mark.parametrize(("preset", "settings"), [("llama", {"logit_scale": 0.3}), ("gpt2", {}), ("gated", {})])
+def test_a_shortlist_holds_the_largest_logits_to_the_bit(preset, settings, monkeypatch):
+    monkeypatch.setattr(packing, "_DRAFTED_HEAD", 0)
+    monkeypatch.setattr(shortlist, "_PAYING_SHARE", 3)
+    spec = tiny_spec(preset, vocab_size=20_001, width=148, layers=1, **settings)
+    executor, drafted = executor_for(spec, "int8", threads=3), 0
+    for seed, (top, outputs) in enumerate([(1, 1), (1, 3), (40, 1), (20, 3), (64, 1)] * 10):
+        tokens = random_tokens(spec, 5, seed=seed).tolist()
+        whole, short = (executor.run([Chunk(tokens, None, outputs, top=each)]).copy() for each in (0, top))
+        np.testing.assert_array_equal(np.sort(short)[:, -top:], np.sort(whole)[:, -top:])
+        np.testing.assert_array_equal(short.argmax(1), whole.argmax(1))
+        drafted += np.mean(short != whole) / 50
+    assert drafted > 0.3
 
 
 def test_embeddings_can_stand_in_for_tokens_and_final_states_for_logits():

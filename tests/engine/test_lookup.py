@@ -56,3 +56,22 @@ def test_replies_and_scores_are_the_same_to_the_bit_in_fewer_steps(precision, sa
     runs.clear()
     assert plain.generate([5], **options) == guessing.generate([5], **options)
     assert runs.count(runs[-1]) < runs.count(runs[0])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0},
+        {"top_k": 5},
+        {"top_k": 0},
+        {"repetition_penalty": 5},
+        {"logit_bias": {9: 8}},
+        {"logprobs": 3},
+    ],
+    ids=str,
+)
+def test_a_draft_of_the_head_changes_no_reply(options, monkeypatch):
+    options = {"seed": 1, "max_tokens": 60, "ignore_eos": True} | options
+    expected = tiny_model(precision="int8", vocab_size=9000).generate([5, 6], **options)
+    monkeypatch.setattr("lmkiln.cpu.packing._DRAFTED_HEAD", 0)
+    assert tiny_model(precision="int8", vocab_size=9000).generate([5, 6], **options) == expected

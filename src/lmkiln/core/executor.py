@@ -23,6 +23,7 @@ class Chunk(NamedTuple):
     outputs: int = 1  # how many of the last positions to return
     unsure: int = 0  # how many of the last tokens may be taken back, which is then cheap where the executor can
     second: int = 0  # where the second text of a pair starts, if it is one
+    top: int = 0  # if set, only so many of each output's largest logits are needed. The rest need only be lower
 
 
 class Executor(Protocol):
@@ -49,7 +50,7 @@ class Executor(Protocol):
 
 def check_chunk(spec: Spec, chunk: Chunk, whole: bool = True) -> None:
     """Refuse what would index out of bounds. Unless `whole`, only the ids are checked."""
-    inputs, cache, outputs, unsure, second = chunk
+    inputs, cache, outputs, unsure, second, _ = chunk
     count, start = len(inputs), 0 if cache is None else cache.length
     if isinstance(inputs, np.ndarray):
         if inputs.shape[1:] != (spec.width,):

@@ -106,7 +106,7 @@ class CpuExecutor:
         embedded, sequences, shared_slot = [], list[int](), 0
         for chunk in chunks:
             check_chunk(self.spec, chunk)
-            inputs, cache, outputs, unsure, second = chunk
+            inputs, cache, outputs, unsure, second, _ = chunk
             count = len(inputs)
             if cache is None and outputs == count <= self._short_text:
                 start = address = first = 0
@@ -150,7 +150,8 @@ class CpuExecutor:
             places = np.r_[outputs + rest_at + np.arange(unwanted), wanted_at + np.arange(len(vectors) - unwanted)]
             program.input[places] = np.pad(vectors, ((0, 0), (0, program.input.shape[1] - self.spec.width)))
 
-        code, length = self._variants[hidden, rows == len(chunks)]
+        short = not hidden and program.shortlist is not None and program.shortlist.suits(chunks, outputs)
+        code, length = self._variants["hidden" if hidden else "shortlist" if short else "logits", rows == len(chunks)]
         ends = [(each.cache, each.cache.begin_run() + len(each.inputs), each.unsure) for each in chunks if each.cache]
         get_team(self._library, self._threads).run(code, length, rows >= _FINE_ROWS * self._threads)
         for cache, end, unsure in ends:

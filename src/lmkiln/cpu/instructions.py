@@ -127,6 +127,21 @@ class Linear(NamedTuple):
     out_stride: int
     scratch: F32  # for each thread: a row, a tile of results, then the inputs as the tiles read them
     scratch_stride: int
+    peaks: F32 = None  # (rows, panels): if given, it gets each panel's largest result, and `out` the lowest number
+
+
+class Rescore(NamedTuple):
+    """After a 4-bit draft of the head, run the true one on the panels that may hold one of a row's `top` logits.
+
+    The other panels' logits become the lowest number.
+    """
+
+    rows: I64
+    head: Bytes  # an encoded Linear
+    top: I64  # how many; the kernel writes after it how many panels it ran
+    peaks: F32  # of the draft
+    errors: F32  # (groups, error_stride): the largest mean square of a token's rounding in the draft, by panel
+    error_stride: int
 
 
 class Attention(NamedTuple):
@@ -211,7 +226,7 @@ class Mix(NamedTuple):
     mix_scale: float
 
 
-KINDS = (Embed, Norm, Linear, Attention, Recurrent)
+KINDS = (Embed, Norm, Linear, Attention, Recurrent, Rescore)
 
 
 class Frozen(NamedTuple):

@@ -26,7 +26,7 @@ from lmkiln.cpu.instructions import (
     THREADS,
     YIELD,
 )
-from lmkiln.cpu.linear_kernels import linear
+from lmkiln.cpu.linear_kernels import linear, rescore
 from lmkiln.cpu.recurrent_kernels import recurrent
 from lmkiln.cpu.row_kernels import embed, norm
 from lmkiln.jit.atomics import atomic_add, atomic_load, atomic_replace, call_address, pause
@@ -44,7 +44,9 @@ _as_header = decoder(instructions.Header)
 
 
 def entry_points(real: str) -> dict[str, Callable[[int], int]]:
-    as_embed, as_norm, as_linear, as_attention, as_recurrent = (decoder(kind, real) for kind in instructions.KINDS)
+    as_embed, as_norm, as_linear, as_attention, as_recurrent, as_rescore = (
+        decoder(kind, real) for kind in instructions.KINDS
+    )
     cached = "i32" if real == "f16" and TARGET.name.startswith("avx") else real
 
     @kernel
@@ -58,8 +60,10 @@ def entry_points(real: str) -> dict[str, Callable[[int], int]]:
             linear(as_linear(fields), part, parts, thread, view(0, real))
         elif kind == 3:
             attention(as_attention(fields), part, parts, thread, view(0, cached))
-        else:
+        elif kind == 4:
             recurrent(as_recurrent(fields), part, parts, thread)
+        else:
+            rescore(as_rescore(fields), part, parts, thread)
 
     def work(member: int) -> int:
         """Thread 0 starts a step and returns at its end. The others return when they have long been idle."""

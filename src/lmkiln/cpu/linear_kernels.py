@@ -2,15 +2,16 @@
 
 from numpy import float32
 
-from lmkiln.cpu.instructions import FLOAT_BITS, GROUP, INPUT_GROUP_BYTES, PANEL, Linear
+from lmkiln.cpu.instructions import FLOAT_BITS, GROUP, INPUT_GROUP_BYTES, PANEL, Linear, Rescore
 from lmkiln.cpu.row_kernels import prepared
 from lmkiln.cpu.tile_kernels import TILE_ROWS, quantised_tile
 from lmkiln.jit.abi import F32, GATED, GELU, GELU_TANH, IDENTITY, LANES, SILU, Bytes, Real, Vector
 from lmkiln.jit.emit import TARGET
-from lmkiln.jit.maths import activate, copy, nearest
+from lmkiln.jit.maths import LOWEST, activate, clear, copy, dot, nearest, threshold
 from lmkiln.jit.matmul import matmul
 from lmkiln.jit.vector import (
     absolute,
+    decoder,
     floats,
     fma,
     given,
@@ -22,6 +23,7 @@ from lmkiln.jit.vector import (
     load,
     maximum,
     minimum,
+    square_root,
     store,
     swap_lanes,
     total,
@@ -32,6 +34,11 @@ from lmkiln.jit.vector import (
 _WEIGHT_OFFSET = TARGET.weight_offset
 _MIN_SHARE_ROWS = 36  # fewer would leave a thread waiting for memory
 _PREFETCH_BYTES = 8192  # two pages ahead: a CPU's own prefetcher stops at the end of each
+# In standard deviations of a draft's error, which is a sum of hundreds of independent roundings. A panel is left out
+# only if its best logit, raised by the first, is still under the last wanted one, lowered by the second.
+_RAISED, _LOWERED = 6.0, 2.0
+
+_as_linear = decoder(Linear)
 
 
 @inlined
@@ -107,6 +114,9 @@ def _finish(op: Linear, tile: F32, first_row: int, rows: int, panel: int) -> Non
             left, right = activate(op.activation, left)[0], activate(op.activation, right)[0]
         if given(op.onto):
             left, right = left + load(op.onto, at), right + load(op.onto, at + LANES)
+        if given(op.peaks):
+            op.peaks[(first_row + row) * op.panels + panel] = largest(maximum(left, right))
+            left = right = floats(LOWEST)
         store(op.out, at, left)
         store(op.out, at + LANES, right)
 
@@ -156,3 +166,45 @@ def linear(op: Linear, part: int, parts: int, thread: int, real: Real) -> None:
                 quantised_tile(height, op.bits, (tile, weights, quantised, input_bytes, groups, ahead, step))
             _finish(op, tile, start + row, height, panel)
             row += height
+
+
+@kernel
+def rescore(op: Rescore, part: int, parts: int, thread: int) -> None:
+    """Every part finds the same panels, and takes its turns among them."""
+    head = _as_linear(op.head)
+    normed, groups, last = head.scratch + thread * head.scratch_stride, head.stride // GROUP, head.panels - 1
+    tile = normed + head.stride
+    inputs = tile + TILE_ROWS * PANEL
+    highest, lowest = inputs + head.stride, inputs + (head.stride + op.error_stride)
+    found = 0
+    for row in range(op.rows[0]):
+        quantise_row(view(inputs, "i8"), prepared(head, row, normed), groups, normed)
+        clear(highest, op.error_stride)
+        for group in range(groups):
+            energy = dot(normed + group * GROUP, normed + group * GROUP, GROUP)
+            for at in range(0, op.error_stride, LANES):
+                store(highest, at, fma(load(op.errors, group * op.error_stride + at), energy, load(highest, at)))
+        for at in range(0, head.panels, LANES):
+            peaks, deviations = load(op.peaks, row * head.panels + at), square_root(load(highest, at))
+            store(highest, at, fma(deviations, _RAISED, peaks))
+            store(lowest, at, fma(deviations, -_LOWERED, peaks))
+        store(lowest, last, LOWEST)  # that panel's padding is no token
+        least = threshold(lowest, last, False, op.top[0])
+        for panel in range(head.panels):
+            if panel == last or not highest[panel] < least:
+                if found % parts == part:
+                    weights = head.weights + panel * head.panel_bytes
+                    operands = (
+                        tile,
+                        weights,
+                        view(inputs, "i8"),
+                        groups * INPUT_GROUP_BYTES,
+                        groups,
+                        weights + 2048,
+                        64,
+                    )
+                    quantised_tile(1 + 0 * row, head.bits, operands)
+                    _finish(head, tile, row, 1, panel)
+                found += 1
+    if part == 0:
+        op.top[1] = found

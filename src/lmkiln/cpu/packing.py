@@ -13,7 +13,7 @@ from lmkiln.core.spec import Spec
 from lmkiln.core.weights import real_dtype
 from lmkiln.cpu.instructions import FLOAT_BITS, GROUP, PANEL, group_bytes
 from lmkiln.cpu.places import padded, tensor_places, turned_places
-from lmkiln.cpu.quantise import quantised_panels
+from lmkiln.cpu.quantise import draft_panels, quantised_panels
 from lmkiln.errors import UserError
 from lmkiln.jit.abi import LANES, round_up
 from lmkiln.jit.target import current_target
@@ -21,6 +21,7 @@ from lmkiln.jit.target import current_target
 # For each precision, the format of whatever is not quantised: tables, the cache, and float weights.
 REALS = {"int8": "f16", "int4": "f16", "bf16": "bf16", "f32": "f32"}
 _HUGE_WRITE = 8 << 20  # four huge pages
+_DRAFTED_HEAD = 20_000_000  # weights; a smaller head is read in little more time than a draft takes to check
 _BLOCK_VALUES = 1 << 17  # packed at a time, so that the work stays in the cache
 
 
@@ -54,6 +55,19 @@ class Packing:
         if not spec.causal:  # an encoder predicts nothing, and its head would be most of the file
             outputs = np.full(PANEL, -1)
         self._add("head.weight", spec.head_name, outputs, width, self._bits("head"))
+        if (
+            self._bits("head")
+            and len(outputs) * len(width) >= _DRAFTED_HEAD
+            and spec.output_vocab_size <= spec.vocab_size
+        ):
+            self._add("draft.weight", "", outputs, width, 4)
+            self._add(
+                "draft.errors",
+                "",
+                np.arange(len(width) // GROUP),
+                padded(len(outputs) // PANEL, LANES),
+                dtype=np.float32,
+            )
         self._add("head.bias", "", outputs)
         self._add("head.shift", "", width)  # the final norm's bias, as the head sees it
         self._add("embed.weight", "embed.weight", np.arange(spec.vocab_size), width)
@@ -102,6 +116,8 @@ class Packing:
                 if role in ("depth_key", "mixer_taps") and tensor.ndim > 1:
                     tensor = tensor.reshape(len(tensor), -1).T
                 self.write_entry(file, name, tensor)
+                if name == "head.weight" and "draft.weight" in self.entries:
+                    self._write_draft(file, tensor)
                 del tensor  # before the next is read
         for rotary, name in self.rotary_names.items():
             self.write_entry(file, name, rotary.table(self.spec.context))
@@ -112,6 +128,17 @@ class Packing:
             self.write_entry(file, "distances", np.vstack([biases, biases[:, ::-1]]))
         if self.spec.norm_bias:
             self.write_entry(file, "head.shift", weights["norm.bias"])
+
+    def _write_draft(self, file: IO[bytes], head: np.ndarray) -> None:
+        """Without the mean row, which moves all logits alike and would take up much of the 4 bits."""
+        entry, errors = self.entries["draft.weight"], []
+        mean = np.pad(head.mean(axis=0), (0, -head.shape[1] % GROUP))
+        file.seek(entry.offset)
+        for block in _blocks(entry, head):
+            panels, own = draft_panels((block - mean) * np.float32(self.spec.logit_scale))
+            file.write(panels.tobytes())
+            errors.append(own)
+        self.write_entry(file, "draft.errors", np.concatenate(errors).T)
 
     def _factor(self, name: str) -> float:
         """The spec's scales go into the last weights before them."""

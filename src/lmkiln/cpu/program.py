@@ -13,6 +13,7 @@ from lmkiln.cpu.instructions import Buffer, Source
 from lmkiln.cpu.packing import Packing
 from lmkiln.cpu.places import head_places, mixed_places, turned_places, unit_places
 from lmkiln.cpu.residuals import RESIDUALS
+from lmkiln.cpu.shortlist import Shortlist
 from lmkiln.jit.abi import ACTIVATIONS, GATED, IDENTITY, LANES, aligned_zeros, encode, round_up
 
 _RECURRENT_WEIGHTS = ("taps.weight", "taps.bias", "log_decay", "rate_bias", "norm.weight")
@@ -47,10 +48,21 @@ class Program:
         self.linear("head", x, self.logits, norm="norm")
         *_, to_hidden, to_logits = self._instructions
         to_logits = to_logits._replace(shift=weights["head.shift"])
-        # By whether final states are wanted, and whether every row has a cache to itself.
+        endings = {"hidden": [to_hidden], "logits": [to_logits]}
+        self.shortlist: Shortlist | None = None
+        if "draft.weight" in weights:
+            draft, errors = weights["draft.weight"], weights["draft.errors"]
+            peaks, head = aligned_zeros((MAX_LOGIT_ROWS, errors.shape[1])), np.frombuffer(encode(to_logits), np.uint8)
+            self.shortlist = Shortlist(len(draft))
+            endings["shortlist"] = [
+                to_logits._replace(weights=draft, bits=4, panel_bytes=draft.strides[0], peaks=peaks),
+                isa.Rescore(self._rows, head, self.shortlist.words, peaks, errors, errors.shape[1]),
+            ]
+            self._instructions += endings["shortlist"]
+        # By what is wanted, and whether every row has a cache to itself.
         self.variants = {
-            (hidden, apart): _assemble([*(_fused(body) if apart else body), to_hidden if hidden else to_logits])
-            for hidden in (False, True)
+            (name, apart): _assemble([*(_fused(body) if apart else body), *ending])
+            for name, ending in endings.items()
             for apart in (False, True)
         }
 
@@ -58,7 +70,7 @@ class Program:
         """The floats that a thread needs for the most demanding instruction."""
         entries = self._packing.entries.values()
         widest = max(len(entry.columns) for entry in entries if entry.bits is not None and entry.columns is not None)
-        needs = [(self._max_rows + 8) * (widest + LANES)]
+        needs = [(self._max_rows + 8) * (widest + LANES), 4 * widest + self.spec.output_vocab_size // 8 + 512]
         for part in {block.mixer for block in self.spec.blocks if isinstance(block.mixer, DeltaNetSpec)}:
             needs.append(part.heads * matrix_size(part) + isa.STRIP_TOKENS * (unit_places(part).shape[1] + LANES))
         for attention in set(self.spec.attentions.values()):

@@ -31,7 +31,7 @@ def _to_int8(groups: np.ndarray, offset: int) -> tuple[np.ndarray, np.ndarray]:
     return scales, np.rint(groups, out=groups).astype(np.int8).view(np.uint8) + np.uint8(offset)
 
 
-def _to_int4(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _to_int4(groups: np.ndarray, tried: tuple[int, ...] = _INT4_TRIALS) -> tuple[np.ndarray, np.ndarray]:
     highest, lowest = groups.max(axis=1), groups.min(axis=1)
     peaks = np.where(highest > -lowest, highest, lowest)
     units = groups / np.where(np.abs(peaks) > 1e-30, peaks, 1)[:, None]
@@ -40,7 +40,7 @@ def _to_int4(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     def places(factor: np.ndarray) -> np.ndarray:
         return np.asarray(units * factor + 256, np.int32)
 
-    trials = np.array(_INT4_TRIALS, np.float32)
+    trials = np.array(tried, np.float32)
     products, squares = np.empty((2, len(trials), len(groups)), np.float32)
     for number, factor in enumerate(trials):
         levels = values.take(places(factor))
@@ -55,9 +55,21 @@ def _to_int4(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def quantised_panels(matrix: np.ndarray, bits: int, offset: int) -> np.ndarray:
     """Bytes for a matrix of whole panels and groups. `offset` is added to int8 values."""
-    panels, groups = len(matrix) // PANEL, matrix.shape[1] // GROUP
     rotated = matrix.reshape(-1, GROUP) @ _inverse_hadamard()
-    scales, codes = _to_int8(rotated, offset) if bits == 8 else _to_int4(rotated)
+    return _in_panels(*(_to_int8(rotated, offset) if bits == 8 else _to_int4(rotated)), bits, len(matrix))
+
+
+def draft_panels(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Quickly rounded to 4 bits, with the largest mean square of a row's errors for each panel and group."""
+    rotated = matrix.reshape(-1, GROUP) @ _inverse_hadamard()
+    scales, codes = _to_int4(rotated, (LEVELS[0],))
+    rotated -= np.array(LEVELS, np.float32).take(codes) * scales.astype(np.float32)[:, None]
+    errors = np.einsum("ij,ij->i", rotated, rotated).reshape(len(matrix) // PANEL, PANEL, -1) / GROUP
+    return _in_panels(scales, codes, 4, len(matrix)), errors.max(axis=1)
+
+
+def _in_panels(scales: np.ndarray, codes: np.ndarray, bits: int, rows: int) -> np.ndarray:
+    panels, groups = rows // PANEL, len(scales) // rows
     runs: np.ndarray = codes.view(np.uint32).reshape(panels, PANEL, groups, GROUP // 4).transpose(0, 2, 3, 1)
     if bits == 4:
         runs = runs[..., : PANEL // 2] | runs[..., PANEL // 2 :] << 4

@@ -93,6 +93,11 @@ class Request:
         self._sampler, self._decoder, self._stops = sampler, decoder, stops
         self._text: list[str] = []
 
+    @property
+    def top(self) -> int:
+        """See `Chunk.top`."""
+        return self._sampler.top if self.constraint is None and self.logprobs is None else 0
+
     def slide(self) -> None:
         """Forget the older half of a window that has outgrown the context.
 

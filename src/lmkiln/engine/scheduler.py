@@ -144,7 +144,7 @@ class Scheduler:
                 room = min(request.most_cached, request.cache.capacity) - len(request.window)
                 guesses = request.proposer.propose(request.tokens, least_chance, min(spare, room))
                 spare -= len(guesses)
-            chunk = Chunk([request.window[-1], *guesses], request.cache, 1 + len(guesses), len(guesses))
+            chunk = Chunk([request.window[-1], *guesses], request.cache, 1 + len(guesses), len(guesses), 0, request.top)
             scheduled.append((request, chunk, guesses))
         return scheduled + _prefill_chunks(prefilling, spare) if prefilling else scheduled
 
@@ -202,6 +202,6 @@ def _prefill_chunks(requests: list[Request], rows: int) -> list[Scheduled]:
             last = count == unread[request]
             # Some templates write a prompt's last few tokens otherwise once they are history.
             unsure = min(count, MOST_UNSURE) if last and not request.tokens else 0
-            chunk = Chunk(request.window[start : start + count], request.cache, int(last), unsure)
+            chunk = Chunk(request.window[start : start + count], request.cache, int(last), unsure, 0, request.top)
             scheduled.append((request, chunk, []))
     return scheduled

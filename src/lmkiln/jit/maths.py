@@ -183,3 +183,28 @@ def copy(target: Real, source: Real, count: int) -> None:
 def clear(target: Real, count: int) -> None:
     for index in range(0, count, LANES):
         store(target, index, 0.0)
+
+
+@kernel
+def threshold(values: F32, count: int, weighted: bool, goal: float) -> float:
+    """The highest value such that those from it up have a count, or a sum if `weighted`, of at least `goal`."""
+    lowest, highest = floats(-LOWEST), floats(LOWEST)
+    for index in range(0, count, LANES):
+        vector = load(values, index)
+        lowest, highest = minimum(lowest, where(vector > LOWEST, vector, -LOWEST)), maximum(highest, vector)
+    # Both bounds are always among the values, so each round rules out at least one.
+    low, high = -largest(0.0 - lowest), largest(highest)
+    while low < high:
+        middle = largest(floats(low / 2 + high / 2))
+        middle = middle if middle > low else high
+        sums, above, below = floats(0.0), floats(-LOWEST), floats(LOWEST)
+        for index in range(0, count, LANES):
+            vector = load(values, index)
+            sums += where(vector >= middle, vector if weighted else floats(1.0), 0.0)
+            above = minimum(above, where(vector >= middle, vector, -LOWEST))
+            below = maximum(below, where(vector >= middle, LOWEST, vector))
+        if total(sums) >= goal:
+            low = -largest(0.0 - above)
+        else:
+            high = largest(below)
+    return low

@@ -294,6 +294,7 @@ ints = _lanewise(INTS, (INTS,), lambda builder, value: value)
 lane_numbers = _lanewise(INTS, (), lambda builder: _LANE_NUMBERS)
 fma = _lanewise(FLOATS, (FLOATS,) * 3, lambda builder, *values: emit.math(builder, "fmuladd", *values))
 absolute = _lanewise(FLOATS, (FLOATS,), lambda builder, value: emit.math(builder, "fabs", value))
+square_root = _lanewise(FLOATS, (FLOATS,), lambda builder, value: emit.math(builder, "sqrt", value))
 maximum = _lanewise(FLOATS, (FLOATS, FLOATS), emit.larger)  # the second, if either is NaN
 minimum = _lanewise(FLOATS, (FLOATS, FLOATS), emit.smaller)
 where = _lanewise(FLOATS, (MASK, FLOATS, FLOATS), _IR.select)

@@ -75,6 +75,8 @@ class Sampler:
         self._penalties = np.zeros(len(self._seen), np.float32)
         self._written: set[int] = set()
         biases = logit_bias or {}
+        # How many of the largest logits decide a draw, or 0 if any may.
+        self.top = 0 if self._penalises or biases else 1 if self.greedy else max(0, settings.top_k)
         self._biased, self._biases = np.array(list(biases), np.int32), np.array(list(biases.values()), np.float32)
         adjustments = (self._seen, self._penalties, self._biased, self._biases, len(biases))
         filters = (settings.temperature, settings.top_k, settings.top_p, settings.min_p, settings.repetition_penalty)

@@ -5,49 +5,21 @@ from math import log
 
 from lmkiln.engine.sampler.arguments import BUCKETS, Draw, Normalise
 from lmkiln.jit.abi import F32, I32, LANES
-from lmkiln.jit.maths import LOWEST, copy, exp
+from lmkiln.jit.maths import LOWEST, copy, exp, threshold
 from lmkiln.jit.vector import (
     any_lane,
     decoder,
     floats,
     given,
     inlined,
-    kernel,
     largest,
     load,
     maximum,
-    minimum,
     store,
     total,
-    where,
 )
 
 _as_draw, _as_normalise = decoder(Draw), decoder(Normalise)
-
-
-@kernel
-def _threshold(values: F32, count: int, weighted: bool, goal: float) -> float:
-    """The highest value such that those from it up have a count, or a sum if `weighted`, of at least `goal`."""
-    lowest, highest = floats(-LOWEST), floats(LOWEST)
-    for index in range(0, count, LANES):
-        vector = load(values, index)
-        lowest, highest = minimum(lowest, where(vector > LOWEST, vector, -LOWEST)), maximum(highest, vector)
-    # Both bounds are always among the values, so each round rules out at least one.
-    low, high = -largest(0.0 - lowest), largest(highest)
-    while low < high:
-        middle = largest(floats(low / 2 + high / 2))
-        middle = middle if middle > low else high
-        sums, above, below = floats(0.0), floats(-LOWEST), floats(LOWEST)
-        for index in range(0, count, LANES):
-            vector = load(values, index)
-            sums += where(vector >= middle, vector if weighted else floats(1.0), 0.0)
-            above = minimum(above, where(vector >= middle, vector, -LOWEST))
-            below = maximum(below, where(vector >= middle, LOWEST, vector))
-        if total(sums) >= goal:
-            low = -largest(0.0 - above)
-        else:
-            high = largest(below)
-    return low
 
 
 @inlined
@@ -118,10 +90,10 @@ def draw(address: int) -> int:
 
     least = peak - 30 * op.temperature  # anything lower is too unlikely to ever be drawn
     if 0 < op.top_k <= min(BUCKETS, count):
-        least = max(least, _threshold(op.weights, BUCKETS, False, op.top_k))
+        least = max(least, threshold(op.weights, BUCKETS, False, op.top_k))
     count = _keep(op, values, count, largest(floats(least)), False)
     if 0 < op.top_k < count:
-        count = _keep(op, values, count, _threshold(values, count, False, op.top_k), True)
+        count = _keep(op, values, count, threshold(values, count, False, op.top_k), True)
 
     weights = op.weights
     for index in range(0, count, LANES):
@@ -129,7 +101,7 @@ def draw(address: int) -> int:
     store(weights, count, LOWEST)
     least = op.min_p  # the likeliest token's weight is 1
     if op.top_p < 1:
-        least = max(least, _threshold(weights, count, True, op.top_p * _sum(weights, count)))
+        least = max(least, threshold(weights, count, True, op.top_p * _sum(weights, count)))
     if least > 0:
         count = _keep(op, weights, count, least, True)
 
