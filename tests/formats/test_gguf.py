@@ -10,9 +10,10 @@ import tokenizers
 from helpers import english, optional, random_weights, tiny_checkpoint, tiny_spec
 
 import lmkiln
-from lmkiln.core.tokenizer import Tokenizer
+from lmkiln.core.tokenizer import SpecialTokens, Tokenizer
 from lmkiln.formats import gguf_writer
 from lmkiln.formats.gguf_writer import write_gguf
+from lmkiln.formats.huggingface_tokenizer import sentencepiece_decoder, set_frame, wordpiece_backend
 from lmkiln.formats.pre_tokenizers import PRE_TOKENIZERS
 
 llama_cpp = optional("llama_cpp")
@@ -260,3 +261,42 @@ def test_every_pre_tokenizer_that_we_know_by_name_gives_llama_cpps_ids(tmp_path)
         assert [ours.encode(text, framed=True) for text in texts] == expected, name
         results.add(str(expected))
     assert len(results) >= 14
+
+
+def of_another_kind(kind):
+    """Gemma's and Llama 2's BPE with a merge for every split of a piece, XLM-RoBERTa's Unigram, or BERT's WordPiece."""
+    special, corpus = ["<pad>", "<s>", "</s>", "<unk>"], english(50_000).splitlines()
+    if kind == "wordpiece":
+        backend = wordpiece_backend({}, "<unk>")
+        trainer = tokenizers.trainers.WordPieceTrainer(vocab_size=500, special_tokens=special, show_progress=False)
+    else:
+        backend = tokenizers.Tokenizer(tokenizers.models.Unigram())
+        backend.pre_tokenizer, backend.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
+        options = {"vocab_size": 400, "special_tokens": special, "unk_token": "<unk>", "show_progress": False}
+        trainer = tokenizers.trainers.UnigramTrainer(**options)
+    backend.train_from_iterator(corpus, trainer)
+    if kind in ("gemma", "llama"):
+        pieces = sorted(backend.get_vocab(), key=backend.token_to_id)
+        ids = {piece: token for token, piece in enumerate([*pieces, *(f"<0x{byte:02X}>" for byte in range(256))])}
+        splits = [(piece[:at], piece[at:]) for piece in pieces[4:] for at in range(1, len(piece))]
+        backend = tokenizers.Tokenizer(
+            tokenizers.models.BPE(ids, [pair for pair in splits if set(pair) <= ids.keys()], byte_fallback=True)
+        )
+        steps = [tokenizers.normalizers.Prepend("▁")] * (kind == "llama") + [tokenizers.normalizers.Replace(" ", "▁")]
+        backend.normalizer, backend.decoder = (
+            tokenizers.normalizers.Sequence(steps),
+            sentencepiece_decoder(kind == "llama"),
+        )
+        backend.add_special_tokens(special)
+    set_frame(backend, ["<s>"], [] if kind in ("gemma", "llama") else ["</s>"])
+    named = {"bos_token": "<s>", "eos_token": "</s>", "sep_token": "</s>", "unk_token": "<unk>"}
+    return Tokenizer(backend, SpecialTokens(start=1, ends=(2,), named=named))
+
+
+@pytest.mark.parametrize("kind", ["gemma", "llama", "unigram", "wordpiece"])
+def test_other_kinds_of_vocabulary_give_llama_cpp_our_ids(kind, tmp_path):
+    tokenizer = of_another_kind(kind)
+    write_gguf(tiny_checkpoint(tiny_spec("llama", vocab_size=700), tokenizer), tmp_path / "m.gguf", "f32")
+    peer, again = open_in_llama_cpp(tmp_path / "m.gguf", vocab_only=True), lmkiln.load(tmp_path / "m.gguf").tokenizer
+    for text in [" ".join(english(3000).split()), "The Class, of 1234 things", *TEXTS * (kind in ("gemma", "llama"))]:
+        assert peer.tokenize(text.encode()) == tokenizer.encode(text, framed=True) == again.encode(text, framed=True)

@@ -203,7 +203,7 @@ def rescore(op: Rescore, part: int, parts: int, thread: int) -> None:
                         weights + 2048,
                         64,
                     )
-                    quantised_tile(1 + 0 * row, head.bits, operands)
+                    quantised_tile(1, 8, operands)
                     _finish(head, tile, row, 1, panel)
                 found += 1
     if part == 0:

@@ -5,6 +5,7 @@ in order, so a row's result does not depend on the rows that share its tile.
 """
 
 from functools import partial
+from itertools import product
 from typing import Any
 
 from llvmlite import ir
@@ -134,10 +135,14 @@ def quantised_tile(typing: Any, rows: Any, bits: Any, operands: Any) -> Any:
     """out (rows, PANEL) = inputs @ panel, for `operands`: out, panel, inputs, their stride, the number of
     groups, and an address to prefetch from, which moves on by a given step for each cache line read."""
 
+    # Only what a constant argument allows is compiled.
+    heights = [rows.literal_value] if isinstance(rows, types.IntegerLiteral) else range(1, TILE_ROWS + 1)
+    sizes = [bits.literal_value] if isinstance(bits, types.IntegerLiteral) else (8, 4)
+
     def generate(context: Any, builder: Builder, signature: Any, arguments: Any) -> None:
         values = [builder.extract_value(arguments[2], index) for index in range(len(operands))]
         shape = builder.add(builder.mul(arguments[0], INT64(16)), arguments[1])
-        for height, size in ((height, size) for height in range(1, TILE_ROWS + 1) for size in (8, 4)):
+        for height, size in product(heights, sizes):
             with builder.if_then(builder.icmp_signed("==", shape, INT64(16 * height + size))):
                 emit.outlined(builder, f"tile_int{size}_{height}", values, partial(_emit_tile, height, size))
 

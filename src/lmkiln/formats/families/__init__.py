@@ -91,7 +91,8 @@ def plan_export(spec: Spec, preferred: str | None = None) -> Export:
     def distance(export: Export) -> tuple[int, ...]:
         name = export.family.name
         usual = _USUAL.index(name) if name in _USUAL else len(_USUAL)
-        return len(inexpressible(spec, export.stock)), name != preferred, added_biases(spec, export.stock), usual
+        missing = inexpressible(spec, export.stock)
+        return "mixers" in missing, len(missing), name != preferred, added_biases(spec, export.stock), usual
 
     attempts = (_attempt(family, spec) for family in families().values() if family.class_name)
     nearest = min(filter(None, attempts), key=distance)
