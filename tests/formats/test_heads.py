@@ -84,6 +84,8 @@ def test_a_long_text_scores_as_its_best_window_and_bad_input_is_refused(tmp_path
     apart = model.rerank(QUERY, parts)
     assert apart[0] != apart[1] and model.rerank(QUERY, ["".join(parts[:2]), "a"])[0] == apart.max()
     assert model.rerank(QUERY, []).shape == (0,)
+    with pytest.raises(lmkiln.UserError, match="no vectors"):
+        model.embed(QUERY)
     for query, texts, named in [(QUERY, "one text", "list"), (QUERY, [None], "list"), (TEXT, ["a"], "query has")]:
         with pytest.raises(lmkiln.UserError, match=named):
             model.rerank(query, texts)

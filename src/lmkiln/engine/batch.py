@@ -40,6 +40,11 @@ class Batch:
     def _free_bytes(self) -> int:
         return self.limit - sum(request.cache.nbytes for request in self.running if request.cache)
 
+    @property
+    def takes_snapshots(self) -> bool:
+        """Only for the sake of later prompts, and only with memory to spare."""
+        return bool(self.prefixes.limit) and self._free_bytes() > self.limit // 2
+
     def _capacity(self, tokens: int) -> int:
         return round_up(min(tokens, self._executor.spec.context), CACHE_BLOCK)
 

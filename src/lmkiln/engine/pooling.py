@@ -47,6 +47,8 @@ class Pooler:
         prompt_name: str | None,
         truncate: bool,
     ) -> Embedded:
+        if self._manifest.reranks:
+            raise UserError(f"{self._name} is a cross-encoder: it scores pairs with rerank, and has no vectors.")
         splitter = self._splitter(prompt_name)
         return embed_texts(
             scheduler, splitter, texts, self._checked_ids, self.dimensions, normalize, truncate, self._dense

@@ -153,7 +153,7 @@ class Scheduler:
         row = 0
         for request, chunk, guesses in scheduled:
             try:
-                if not request.tokens and chunk.cache and chunk.cache.forgets and self.batch.prefixes.limit:
+                if not request.tokens and chunk.cache and chunk.cache.forgets and self.batch.takes_snapshots:
                     _snapshot(request, chunk.cache)
                 for place in range(chunk.outputs):
                     request.advance(logits[row + place, : self.choices])

@@ -122,7 +122,7 @@ class Service:
             "name": shown.short_name if shown else "Questions and answers",
             "writes": self.driver is not None,
             "chats": bool(model and self.driver and (model.schema or model.tokenizer.special_tokens.chat_template)),
-            "embeds": self.embedder is not None,
+            "embeds": self.embedder is not None and not self.embedder.checkpoint.manifest.reranks,
             "inspects": model is not None,
             "questions": None if self.faq is None else len(self.faq),
             "sampling": model and model.checkpoint.manifest.sampling.model_dump(),
