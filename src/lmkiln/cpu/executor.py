@@ -3,15 +3,16 @@
 import logging
 import struct
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import IO
 
 import numpy as np
 
-from lmkiln.core.executor import MAX_LOGIT_ROWS, Chunk, check_chunk
+from lmkiln.core.executor import MAX_LOGIT_ROWS, Chunk, Executor, check_chunk
 from lmkiln.core.spec import Spec
 from lmkiln.core.weights import Weights
 from lmkiln.cpu.cache import CpuKVCache
+from lmkiln.cpu.calibration import Moments
 from lmkiln.cpu.instructions import BLOCK, END, POSITION, ROW_FIELDS, SEQUENCE_FIELDS, SHORT_TEXT, TOKEN, UNWANTED_AT
 from lmkiln.cpu.packing import REALS, Packing
 from lmkiln.cpu.program import Program
@@ -20,6 +21,7 @@ from lmkiln.jit.abi import LANES, round_up
 from lmkiln.jit.library import library
 from lmkiln.jit.target import current_target
 from lmkiln.system import storage
+from lmkiln.system.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
@@ -32,10 +34,20 @@ _SLOW_TO_PACK = 50_000_000  # parameters; from about here, the wait is long enou
 
 
 class CpuExecutor:
-    def __init__(self, spec: Spec, weights: Weights, precision: str, threads: int) -> None:
+    """`sample` has a model write texts, to which int4 weights are fitted. Without it, they are only rounded."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        weights: Weights,
+        precision: str,
+        threads: int,
+        sample: Callable[[Executor], Sequence[Sequence[int]]] | None = None,
+    ) -> None:
         self.spec, self._threads = spec, threads
         self._library = library("lmkiln.cpu.kernels", REALS[precision])
         self._packing = Packing(spec, precision)
+        self._sample = sample if self._packing.calibrated else None
         self.max_rows = _STEP_ROWS if spec.causal else max(_STEP_ROWS, spec.context)
         # An encoder's texts of up to so many tokens take a shorter way, which knows of no windows or gates.
         limits = (0 if each.gate_size else each.window or SHORT_TEXT for each in spec.attentions.values())
@@ -48,7 +60,7 @@ class CpuExecutor:
                 self._attach(file)
             return
         code = storage.source_code("cpu", "core", "formats", "jit")
-        name = storage.digest(weights.identity, spec, precision, current_target().weight_offset, code)
+        name = storage.digest(weights.identity, spec, precision, current_target().name, bool(self._sample), code)
         path = storage.cache_path("weights", f"{name}.{precision}")
         if not storage.is_cached(path):
             if spec.num_parameters() > _SLOW_TO_PACK:
@@ -58,8 +70,14 @@ class CpuExecutor:
         with path.open("rb") as packed:
             self._attach(packed)
 
-    def _pack(self, file: IO[bytes], weights: Mapping[str, np.ndarray]) -> None:
-        self._packing.write(file, weights)
+    def _pack(self, file: IO[bytes], weights: Weights) -> None:
+        if self._sample:
+            reader = CpuExecutor(self.spec, Weights(weights.shapes, weights.read), "int8", self._threads)
+            texts = self._sample(reader)
+            with progress_bar("Rounding") as update:
+                self._packing.write(file, weights, Moments(reader, texts, self._packing, update))
+        else:
+            self._packing.write(file, weights)
         if self._packing.precision.startswith("int") and self.spec.norm == "layer" and self.spec.causal:
             self._center_head(file, weights)
 
@@ -100,6 +118,26 @@ class CpuExecutor:
     def run(self, chunks: Sequence[Chunk], hidden: bool = False) -> np.ndarray:
         if not (hidden or self.spec.causal):
             raise ValueError("A model that is not causal has no logits.")
+        program, (rows, outputs) = self._program, self._describe(chunks, hidden)
+        short = not hidden and program.shortlist is not None and program.shortlist.suits(chunks, outputs)
+        code, length = self._variants["hidden" if hidden else "shortlist" if short else "logits", rows == len(chunks)]
+        ends = [(each.cache, each.cache.begin_run() + len(each.inputs), each.unsure) for each in chunks if each.cache]
+        get_team(self._library, self._threads).run(code, length, rows >= _FINE_ROWS * self._threads)
+        for cache, end, unsure in ends:
+            cache.end_run(end, self._layout.earliest(end, unsure) if cache.forgets else 0)
+        if hidden:
+            return program.hidden[:outputs, : self.spec.width]
+        return program.logits[:outputs, : self.spec.output_vocab_size]
+
+    def matrix_inputs(self, chunks: Sequence[Chunk], names: Collection[str]) -> Iterator[tuple[str, np.ndarray]]:
+        """For whole sequences with an output for each token: what these matrices read, padded as they are packed."""
+        rows, _ = self._describe(chunks, hidden=True)
+        for name, code, inputs in self._program.up_to_each(names):
+            get_team(self._library, self._threads).run(code.ctypes.data, len(code), True)
+            yield name, inputs[:rows]
+
+    def _describe(self, chunks: Sequence[Chunk], hidden: bool) -> tuple[int, int]:
+        """Write a step's tables. Return its number of rows, and of outputs."""
         program, causal, recurrent = self._program, self.spec.causal, bool(self._layout.state_size)
         wanted: list[int] = []  # the table's rows: those with outputs, then the rest
         rest: list[int] = []
@@ -149,16 +187,7 @@ class CpuExecutor:
         for vectors, wanted_at, rest_at, unwanted in embedded:
             places = np.r_[outputs + rest_at + np.arange(unwanted), wanted_at + np.arange(len(vectors) - unwanted)]
             program.input[places] = np.pad(vectors, ((0, 0), (0, program.input.shape[1] - self.spec.width)))
-
-        short = not hidden and program.shortlist is not None and program.shortlist.suits(chunks, outputs)
-        code, length = self._variants["hidden" if hidden else "shortlist" if short else "logits", rows == len(chunks)]
-        ends = [(each.cache, each.cache.begin_run() + len(each.inputs), each.unsure) for each in chunks if each.cache]
-        get_team(self._library, self._threads).run(code, length, rows >= _FINE_ROWS * self._threads)
-        for cache, end, unsure in ends:
-            cache.end_run(end, self._layout.earliest(end, unsure) if cache.forgets else 0)
-        if hidden:
-            return program.hidden[:outputs, : self.spec.width]
-        return program.logits[:outputs, : self.spec.output_vocab_size]
+        return rows, outputs
 
     def _shared_address(self, chunks: Sequence[Chunk], slot: int) -> int:
         """The cache that whole sequences share, grown at a run's first one to hold them all."""

@@ -16,8 +16,14 @@ from lmkiln.jit.abi import F32, I64, Bytes, Real
 PANEL = 32
 GROUP = 64
 FLOAT_BITS = 0  # in place of 8 or 4: a panel is (inputs, PANEL) Real values
-LEVELS = (-127, -97, -77, -60, -45, -32, -19, -7, 4, 16, 28, 41, 55, 71, 89, 112)  # spaced for a bell curve
-INPUT_GROUP_BYTES = GROUP + 8  # a group of activations: int8 values, a float32 scale, an int32 starting sum
+LEVELS = (-45, -34, -27, -21, -16, -11, -7, -3, 1, 5, 9, 14, 19, 25, 32, 41)  # spaced for a bell curve
+INPUT_GROUP_BYTES = GROUP + 12  # a group of activations: int8 values, a float32 scale, two words of starting sums
+
+# AVX2 sums products in int16, which is twice as fast as widening each pair of them. One such sum takes half of a
+# group, and of each 4 values there the first two or the last two. Those 16 values of either operand are scaled to a
+# length of at most SHORT_LENGTH, which rounding raises by 2 at most. Their dot product is then within 181 ** 2, so it
+# fits, and so does one with any 16 LEVELS.
+SHORT_LENGTH = 179
 
 # A cache is found by three words: the address of its blocks, that of a ring of blocks for the layers that have a
 # window, and how many blocks go round that ring.
@@ -127,19 +133,19 @@ class Linear(NamedTuple):
     out_stride: int
     scratch: F32  # for each thread: a row, a tile of results, then the inputs as the tiles read them
     scratch_stride: int
-    peaks: F32 = None  # (rows, panels): if given, it gets each panel's largest result, and `out` the lowest number
+    # For a draft of the head, the results go to `drafts`, and `out` gets the lowest number.
+    drafts: F32 = None
+    peaks: F32 = None  # (rows, panels): each panel's largest result
 
 
 class Rescore(NamedTuple):
-    """After a 4-bit draft of the head, run the true one on the panels that may hold one of a row's `top` logits.
-
-    The other panels' logits become the lowest number.
-    """
+    """After a 4-bit draft of the head, give the true logit to each token that may be among a row's `top`."""
 
     rows: I64
-    head: Bytes  # an encoded Linear
-    top: I64  # how many; the kernel writes after it how many panels it ran
-    peaks: F32  # of the draft
+    draft: Bytes  # an encoded Linear
+    head: Bytes  # for each token, the int8 values that its panel has, then their scales
+    tokens: int
+    top: I64  # how many; the kernel writes after it about how many tokens it scored
     errors: F32  # (groups, error_stride): the largest mean square of a token's rounding in the draft, by panel
     error_stride: int
 

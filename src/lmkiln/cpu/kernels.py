@@ -26,9 +26,10 @@ from lmkiln.cpu.instructions import (
     THREADS,
     YIELD,
 )
-from lmkiln.cpu.linear_kernels import linear, rescore
+from lmkiln.cpu.linear_kernels import linear
 from lmkiln.cpu.recurrent_kernels import recurrent
 from lmkiln.cpu.row_kernels import embed, norm
+from lmkiln.cpu.shortlist_kernels import rescore
 from lmkiln.jit.atomics import atomic_add, atomic_load, atomic_replace, call_address, pause
 from lmkiln.jit.emit import TARGET
 from lmkiln.jit.vector import decoder, kernel, prefetch, view

@@ -2,16 +2,15 @@
 
 from numpy import float32
 
-from lmkiln.cpu.instructions import FLOAT_BITS, GROUP, INPUT_GROUP_BYTES, PANEL, Linear, Rescore
+from lmkiln.cpu.instructions import FLOAT_BITS, GROUP, INPUT_GROUP_BYTES, PANEL, SHORT_LENGTH, Linear
 from lmkiln.cpu.row_kernels import prepared
 from lmkiln.cpu.tile_kernels import TILE_ROWS, quantised_tile
 from lmkiln.jit.abi import F32, GATED, GELU, GELU_TANH, IDENTITY, LANES, SILU, Bytes, Real, Vector
 from lmkiln.jit.emit import TARGET
-from lmkiln.jit.maths import LOWEST, activate, clear, copy, dot, nearest, threshold
+from lmkiln.jit.maths import LOWEST, activate, copy, nearest
 from lmkiln.jit.matmul import matmul
 from lmkiln.jit.vector import (
     absolute,
-    decoder,
     floats,
     fma,
     given,
@@ -31,14 +30,9 @@ from lmkiln.jit.vector import (
     where,
 )
 
-_WEIGHT_OFFSET = TARGET.weight_offset
+_WEIGHT_OFFSET, _SHORT_SUMS = TARGET.weight_offset, TARGET.short_sums
 _MIN_SHARE_ROWS = 36  # fewer would leave a thread waiting for memory
 _PREFETCH_BYTES = 8192  # two pages ahead: a CPU's own prefetcher stops at the end of each
-# In standard deviations of a draft's error, which is a sum of hundreds of independent roundings. A panel is left out
-# only if its best logit, raised by the first, is still under the last wanted one, lowered by the second.
-_RAISED, _LOWERED = 6.0, 2.0
-
-_as_linear = decoder(Linear)
 
 
 @inlined
@@ -52,6 +46,29 @@ def _hadamard(vector: Vector) -> Vector:
     vector = fma(vector, _signs(2), swap_lanes(vector, 2))
     vector = fma(vector, _signs(4), swap_lanes(vector, 4))
     return fma(vector, _signs(8), swap_lanes(vector, 8))
+
+
+@inlined
+def _reach(first: Vector, second: Vector) -> Vector:
+    """For half of a group, what must be scaled to no more than 127."""
+    peaks = maximum(absolute(first), absolute(second))
+    if not _SHORT_SUMS:
+        return peaks
+    # A pair's product with weights of up to 255 would saturate. See SHORT_LENGTH for the other bound.
+    pairs = maximum(absolute(first + swap_lanes(first, 1)), absolute(second + swap_lanes(second, 1)))
+    squares = fma(first, first, second * second)
+    squares += swap_lanes(squares, 8)
+    squares += swap_lanes(squares, 4)
+    squares += swap_lanes(squares, 1)
+    return maximum(maximum(peaks, pairs), square_root(squares) * (127 / SHORT_LENGTH))
+
+
+@inlined
+def _short_starts(sums: Vector) -> int:
+    """Two int16s that take the weights' offset out of the two sums over half of a group."""
+    both: int = total(sums << ((lane_numbers() & 2) << 3))
+    second = both + 0x8000 >> 16
+    return -_WEIGHT_OFFSET * both & 0xFFFF | -_WEIGHT_OFFSET * second << 16
 
 
 @kernel
@@ -71,7 +88,7 @@ def quantise_row(target: Bytes, row: Real, groups: int, rotated: F32) -> None:
         store(rotated, at + LANES, b)
         store(rotated, at + 2 * LANES, c)
         store(rotated, at + 3 * LANES, d)
-        peaks = maximum(maximum(absolute(a), absolute(b)), maximum(absolute(c), absolute(d)))
+        peaks = maximum(_reach(a, b), _reach(c, d))
         view(target + (group * INPUT_GROUP_BYTES + GROUP), "f32")[0] = largest(maximum(1e-30, peaks) * (1 / 127))
     for group in range(groups):
         out, sums = target + group * INPUT_GROUP_BYTES, ints(0)
@@ -80,7 +97,10 @@ def quantise_row(target: Bytes, row: Real, groups: int, rotated: F32) -> None:
             rounded = nearest(load(rotated, group * GROUP + index), factor)
             store(out, index, rounded)
             sums += rounded
-        view(out + GROUP, "i32")[1] = -_WEIGHT_OFFSET * total(sums)
+            if _SHORT_SUMS and index & LANES:
+                view(out + GROUP, "i32")[1 + index // (2 * LANES)], sums = _short_starts(sums), ints(0)
+        if not _SHORT_SUMS:
+            view(out + GROUP, "i32")[1] = -_WEIGHT_OFFSET * total(sums)
 
 
 @inlined
@@ -116,6 +136,8 @@ def _finish(op: Linear, tile: F32, first_row: int, rows: int, panel: int) -> Non
             left, right = left + load(op.onto, at), right + load(op.onto, at + LANES)
         if given(op.peaks):
             op.peaks[(first_row + row) * op.panels + panel] = largest(maximum(left, right))
+            store(op.drafts, at, left)
+            store(op.drafts, at + LANES, right)
             left = right = floats(LOWEST)
         store(op.out, at, left)
         store(op.out, at + LANES, right)
@@ -166,45 +188,3 @@ def linear(op: Linear, part: int, parts: int, thread: int, real: Real) -> None:
                 quantised_tile(height, op.bits, (tile, weights, quantised, input_bytes, groups, ahead, step))
             _finish(op, tile, start + row, height, panel)
             row += height
-
-
-@kernel
-def rescore(op: Rescore, part: int, parts: int, thread: int) -> None:
-    """Every part finds the same panels, and takes its turns among them."""
-    head = _as_linear(op.head)
-    normed, groups, last = head.scratch + thread * head.scratch_stride, head.stride // GROUP, head.panels - 1
-    tile = normed + head.stride
-    inputs = tile + TILE_ROWS * PANEL
-    highest, lowest = inputs + head.stride, inputs + (head.stride + op.error_stride)
-    found = 0
-    for row in range(op.rows[0]):
-        quantise_row(view(inputs, "i8"), prepared(head, row, normed), groups, normed)
-        clear(highest, op.error_stride)
-        for group in range(groups):
-            energy = dot(normed + group * GROUP, normed + group * GROUP, GROUP)
-            for at in range(0, op.error_stride, LANES):
-                store(highest, at, fma(load(op.errors, group * op.error_stride + at), energy, load(highest, at)))
-        for at in range(0, head.panels, LANES):
-            peaks, deviations = load(op.peaks, row * head.panels + at), square_root(load(highest, at))
-            store(highest, at, fma(deviations, _RAISED, peaks))
-            store(lowest, at, fma(deviations, -_LOWERED, peaks))
-        store(lowest, last, LOWEST)  # that panel's padding is no token
-        least = threshold(lowest, last, False, op.top[0])
-        for panel in range(head.panels):
-            if panel == last or not highest[panel] < least:
-                if found % parts == part:
-                    weights = head.weights + panel * head.panel_bytes
-                    operands = (
-                        tile,
-                        weights,
-                        view(inputs, "i8"),
-                        groups * INPUT_GROUP_BYTES,
-                        groups,
-                        weights + 2048,
-                        64,
-                    )
-                    quantised_tile(1, 8, operands)
-                    _finish(head, tile, row, 1, panel)
-                found += 1
-    if part == 0:
-        op.top[1] = found

@@ -1,7 +1,7 @@
 """A model's weights, padded and ordered for the kernels, as one file that is mapped into memory."""
 
 import mmap
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from math import prod
 from typing import IO, Any, NamedTuple
@@ -11,18 +11,19 @@ import numpy as np
 from lmkiln.core.blocks import Role, distance_buckets
 from lmkiln.core.spec import Spec
 from lmkiln.core.weights import real_dtype
+from lmkiln.cpu.gptq import Gptq
 from lmkiln.cpu.instructions import FLOAT_BITS, GROUP, PANEL, group_bytes
 from lmkiln.cpu.places import padded, tensor_places, turned_places
-from lmkiln.cpu.quantise import draft_panels, quantised_panels
+from lmkiln.cpu.quantise import draft_panels, quantised_panels, quantised_rows
 from lmkiln.errors import UserError
 from lmkiln.jit.abi import LANES, round_up
-from lmkiln.jit.target import current_target
 
 # For each precision, the format of whatever is not quantised: tables, the cache, and float weights.
 REALS = {"int8": "f16", "int4": "f16", "bf16": "bf16", "f32": "f32"}
 _HUGE_WRITE = 8 << 20  # four huge pages
 _DRAFTED_HEAD = 20_000_000  # weights; a smaller head is read in little more time than a draft takes to check
 _BLOCK_VALUES = 1 << 17  # packed at a time, so that the work stays in the cache
+_GPTQ_ROWS = 1024  # at a time, since it goes column by column
 
 
 class Entry(NamedTuple):
@@ -61,6 +62,7 @@ class Packing:
             and spec.output_vocab_size <= spec.vocab_size
         ):
             self._add("draft.weight", "", outputs, width, 4)
+            self._add("head.rows", "", outputs, np.arange(len(width) // GROUP * (GROUP + 2)), dtype=np.uint8)
             self._add(
                 "draft.errors",
                 "",
@@ -81,10 +83,21 @@ class Packing:
             )
 
     def _bits(self, role: Role) -> int:
-        """int4 spares the matrices that lose most by it."""
+        """int4 spares the head. Where nothing makes up for the rounding, it also spares the next most delicate."""
         if not self.precision.startswith("int") or role in ("depth_query", "depth_key"):
             return FLOAT_BITS
-        return 4 if self.precision == "int4" and role not in ("head", "qkv", "mixer_in") else 8
+        spared = ("head",) if self._samples_itself else ("head", "qkv", "mixer_in")
+        return 4 if self.precision == "int4" and role not in spared else 8
+
+    @property
+    def _samples_itself(self) -> bool:
+        return self.spec.causal and self.spec.output_vocab_size == self.spec.vocab_size
+
+    @property
+    def calibrated(self) -> dict[str, Entry]:
+        """The matrices that are rounded by GPTQ."""
+        entries = self.entries.items() if self._samples_itself else ()
+        return {name: entry for name, entry in entries if entry.bits == 4 and entry.source}
 
     def _add(
         self,
@@ -106,7 +119,9 @@ class Packing:
         self.entries[name] = Entry(source, rows, columns, bits, dtype, shape, self.size)
         self.size += round_up(prod(shape) * np.dtype(dtype).itemsize, 64)
 
-    def write(self, file: IO[bytes], weights: Mapping[str, np.ndarray]) -> None:
+    def write(
+        self, file: IO[bytes], weights: Mapping[str, np.ndarray], moments: Callable[[str], np.ndarray] | None = None
+    ) -> None:
         # Large writes first, so that Linux can cache the file in huge pages, which decode a little faster.
         for start in range(0, self.size, _HUGE_WRITE):
             file.write(bytes(min(_HUGE_WRITE, self.size - start)))
@@ -115,7 +130,7 @@ class Packing:
                 tensor, role = weights[entry.source], self._tensors[entry.source].role
                 if role in ("depth_key", "mixer_taps") and tensor.ndim > 1:
                     tensor = tensor.reshape(len(tensor), -1).T
-                self.write_entry(file, name, tensor)
+                self.write_entry(file, name, tensor, Gptq(moments(name)) if moments and entry.bits == 4 else None)
                 if name == "head.weight" and "draft.weight" in self.entries:
                     self._write_draft(file, tensor)
                 del tensor  # before the next is read
@@ -139,6 +154,9 @@ class Packing:
             file.write(panels.tobytes())
             errors.append(own)
         self.write_entry(file, "draft.errors", np.concatenate(errors).T)
+        file.seek(self.entries["head.rows"].offset)
+        for block in _blocks(entry, head):
+            file.write(quantised_rows(block * np.float32(self.spec.logit_scale)).tobytes())
 
     def _factor(self, name: str) -> float:
         """The spec's scales go into the last weights before them."""
@@ -148,17 +166,17 @@ class Packing:
         last = module.endswith("_output_norm" if self.spec.output_norms else (".out", ".down"))
         return self.spec.residual_scale if last else 1.0
 
-    def write_entry(self, file: IO[bytes], name: str, tensor: np.ndarray) -> None:
+    def write_entry(self, file: IO[bytes], name: str, tensor: np.ndarray, gptq: Gptq | None = None) -> None:
         entry, factor = self.entries[name], self._factor(name)
         file.seek(entry.offset)
-        for block in _blocks(entry, tensor):
+        for block in _blocks(entry, tensor, _GPTQ_ROWS if gptq else 0):
             block = block if factor == 1 else block * np.float32(factor)
             if not np.isfinite(block).all():
                 raise UserError(f"The tensor {entry.source or name} holds NaN or infinity, so the model cannot run.")
             if entry.dtype == np.float16 and np.abs(block).max() > np.finfo(np.float16).max:
                 raise UserError(f"The tensor {entry.source} is too large for float16. Use the precision bf16 or f32.")
             if entry.bits:
-                block = quantised_panels(block, entry.bits, current_target().weight_offset)
+                block = gptq.panels(block) if gptq else quantised_panels(block, entry.bits)
             elif entry.bits == FLOAT_BITS:
                 block = block.reshape(-1, PANEL, block.shape[1]).transpose(0, 2, 1)
             file.write(block.astype(entry.dtype, copy=False).tobytes())
@@ -174,10 +192,10 @@ class Packing:
         }
 
 
-def _blocks(entry: Entry, tensor: np.ndarray) -> Iterator[np.ndarray]:
+def _blocks(entry: Entry, tensor: np.ndarray, height: int = 0) -> Iterator[np.ndarray]:
     """The padded tensor, some whole panels at a time."""
     columns = entry.columns
-    height = round_up(_BLOCK_VALUES // (1 if columns is None else len(columns)) + 1, PANEL)
+    height = height or round_up(_BLOCK_VALUES // (1 if columns is None else len(columns)) + 1, PANEL)
     reordered = columns is not None and not np.array_equal(columns, np.arange(tensor.shape[1]))
     for start in range(0, len(entry.rows), height):
         rows = entry.rows[start : start + height]

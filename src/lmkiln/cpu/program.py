@@ -1,6 +1,6 @@
 """The CPU executor's layer loop: it runs once, and writes down the instructions for every later step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from lmkiln.cpu.instructions import Buffer, Source
 from lmkiln.cpu.packing import Packing
 from lmkiln.cpu.places import head_places, mixed_places, turned_places, unit_places
 from lmkiln.cpu.residuals import RESIDUALS
-from lmkiln.cpu.shortlist import Shortlist
+from lmkiln.cpu.shortlist import MOST_ROWS, Shortlist
 from lmkiln.jit.abi import ACTIVATIONS, GATED, IDENTITY, LANES, aligned_zeros, encode, round_up
 
 _RECURRENT_WEIGHTS = ("taps.weight", "taps.bias", "log_decay", "rate_bias", "norm.weight")
@@ -31,6 +31,7 @@ class Program:
         self._rows = self.step[0:]
         self.sequences = aligned_zeros(1 + max_rows * isa.SEQUENCE_FIELDS, np.int64)
         self._instructions: list[Any] = []  # these two also keep alive every array that they point to
+        self._matrices: dict[str, int] = {}  # the place of each one's instruction
         self._mixes: list[isa.Mix] = []
         self._shared: dict[tuple[str, int], Buffer] = {}
 
@@ -52,12 +53,14 @@ class Program:
         self.shortlist: Shortlist | None = None
         if "draft.weight" in weights:
             draft, errors = weights["draft.weight"], weights["draft.errors"]
-            peaks, head = aligned_zeros((MAX_LOGIT_ROWS, errors.shape[1])), np.frombuffer(encode(to_logits), np.uint8)
-            self.shortlist = Shortlist(len(draft))
-            endings["shortlist"] = [
-                to_logits._replace(weights=draft, bits=4, panel_bytes=draft.strides[0], peaks=peaks),
-                isa.Rescore(self._rows, head, self.shortlist.words, peaks, errors, errors.shape[1]),
-            ]
+            peaks, drafts = (aligned_zeros((MOST_ROWS, each.shape[1])) for each in (errors, self.logits))
+            self.shortlist = Shortlist(spec.output_vocab_size)
+            rescored = (weights["head.rows"], spec.output_vocab_size, self.shortlist.words, errors, errors.shape[1])
+            drafting = to_logits._replace(
+                weights=draft, bits=4, panel_bytes=draft.strides[0], peaks=peaks, drafts=drafts
+            )
+            encoded = np.frombuffer(encode(drafting), np.uint8)
+            endings["shortlist"] = [drafting, isa.Rescore(self._rows, encoded, *rescored)]
             self._instructions += endings["shortlist"]
         # By what is wanted, and whether every row has a cache to itself.
         self.variants = {
@@ -66,11 +69,23 @@ class Program:
             for apart in (False, True)
         }
 
+    def up_to_each(self, matrices: Collection[str]) -> Iterator[tuple[str, np.ndarray, Buffer]]:
+        """The layers in pieces. Each is a matrix's name, the code up to it, and where its inputs then are."""
+        start = 0
+        for name in sorted(matrices, key=self._matrices.__getitem__):
+            end = self._matrices[name]
+            linear, piece, start = self._instructions[end], self._instructions[start:end], end
+            if linear.gain is None and linear.mix is None:
+                yield name, _assemble(piece), linear.source
+            else:
+                norm = isa.Norm._make((*linear[: isa.Linear._fields.index("weights")], None, self.hidden))
+                yield name, _assemble([*piece, norm]), self.hidden
+
     def _scratch_size(self) -> int:
         """The floats that a thread needs for the most demanding instruction."""
         entries = self._packing.entries.values()
         widest = max(len(entry.columns) for entry in entries if entry.bits is not None and entry.columns is not None)
-        needs = [(self._max_rows + 8) * (widest + LANES), 4 * widest + self.spec.output_vocab_size // 8 + 512]
+        needs = [(self._max_rows + 8) * (widest + LANES), 20 * widest + self.spec.output_vocab_size // 8 + 1024]
         for part in {block.mixer for block in self.spec.blocks if isinstance(block.mixer, DeltaNetSpec)}:
             needs.append(part.heads * matrix_size(part) + isa.STRIP_TOKENS * (unit_places(part).shape[1] + LANES))
         for attention in set(self.spec.attentions.values()):
@@ -189,6 +204,7 @@ class Program:
         panels, entry = self.weights[f"{name}.weight"], self._packing.entries[f"{name}.weight"]
         assert entry.columns is not None and len(entry.columns) == x.rows.shape[1]
         assert len(entry.rows) <= out.shape[1] * (2 if activation >= GATED else 1)
+        self._matrices[f"{name}.weight"] = len(self._instructions)
         self._emit(
             isa.Linear,
             *self._norm_fields(norm, x),

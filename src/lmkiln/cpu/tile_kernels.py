@@ -20,7 +20,7 @@ from lmkiln.jit.vector import intrinsic
 _WIDTH, TILE_ROWS, _SUMS, _UNROLL = {
     "avx512": (64, 6, 12, 16),
     "avxvnni": (32, 6, 12, 4),
-    "avx2": (32, 4, 8, 4),
+    "avx2": (32, 4, 8, 8),
     "neon": (16, 4, 16, 4),
     "generic": (16, 2, 8, 2),
 }[TARGET.name]
@@ -30,19 +30,22 @@ _BYTES, _INTS = ir.VectorType(INT8, _WIDTH), ir.VectorType(INT32, _COLUMNS)
 _SHORTS, _FLOATS = ir.VectorType(INT16, _WIDTH // 2), ir.VectorType(FLOAT, _COLUMNS)
 
 
+def _opaque(builder: Builder, value: Value) -> Value:
+    """Keeps LLVM from putting off a chain of additions to its end, for which there are too few registers."""
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=x,0", [value], side_effect=True)
+
+
 def _dot(builder: Builder, sums: Value, weights: Value, inputs: Value) -> Value:
-    """Add to each int32 the dot product of its four bytes of `weights` and of `inputs`."""
+    """Add to each sum the dot product of its bytes of `weights` and of `inputs`: two for int16, four for int32."""
+    if TARGET.short_sums:
+        return _opaque(
+            builder, builder.add(sums, emit.call(builder, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, weights, inputs))
+        )
     if TARGET.weight_offset:
         operands = (builder.bitcast(value, _INTS) for value in (weights, inputs))
         return emit.call(builder, f"llvm.x86.avx512.vpdpbusd.{8 * _WIDTH}", _INTS, sums, *operands)
     if TARGET.name == "neon":
         return emit.call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", _INTS, sums, weights, inputs)
-    if TARGET.name == "avx2":
-        # Its product is unsigned by signed and saturates at 16 bits, so the weights' signs move to the inputs.
-        sizes = emit.call(builder, "llvm.x86.avx2.psign.b", _BYTES, weights, weights)
-        signed = emit.call(builder, "llvm.x86.avx2.psign.b", _BYTES, inputs, weights)
-        pairs = emit.call(builder, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, sizes, signed)
-        return builder.add(sums, emit.call(builder, "llvm.x86.avx2.pmadd.wd", _INTS, pairs, emit.constant(_SHORTS, 1)))
 
     def halves(value: Value, wide: Any) -> tuple[Value, Value]:
         packed, bits = builder.bitcast(value, wide), emit.constant(wide, wide.element.width // 2)
@@ -109,9 +112,20 @@ def _emit_columns(rows: int, bits: int, pieces: range, builder: Builder, *argume
                 ]
             return sums
 
+        def add_half(half: int) -> list[Value]:
+            """The sums may wrap around on the way, but end within int16."""
+            shorts = [builder.bitcast(spread(row, GROUP + 4 + 4 * half, INT32), _SHORTS) for row, _ in cells]
+            return [
+                emit.call(builder, "llvm.x86.avx2.pmadd.wd", _INTS, each, emit.constant(_SHORTS, 1))
+                for each in add_runs(INT64(half), shorts)
+            ]
+
         fetch(INT64(0))
-        sums = [spread(row, GROUP + 4, INT32) for row, _ in cells]
-        sums = emit.counted_loop(builder, INT64(GROUP // 4 // _UNROLL), sums, add_runs)
+        if TARGET.short_sums:
+            sums = list(map(builder.add, add_half(0), add_half(1)))
+        else:
+            sums = [spread(row, GROUP + 4, INT32) for row, _ in cells]
+            sums = emit.counted_loop(builder, INT64(GROUP // 4 // _UNROLL), sums, add_runs)
         updated = []
         for total, whole, (row, piece) in zip(totals, sums, cells, strict=True):
             stored = emit.read(builder, emit.offset(builder, weights, 2 * piece * _COLUMNS), emit.like(whole, INT16))

@@ -1,6 +1,7 @@
 """Where and how precisely a model runs. The choice is made before torch is imported."""
 
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING
 from lmkiln.core.checkpoint import Checkpoint
 from lmkiln.core.executor import PRECISIONS, Executor
 from lmkiln.core.spec import Spec
+from lmkiln.engine.samples import own_samples
 from lmkiln.errors import UserError, unknown
 from lmkiln.system.hardware import check_device, has_nvidia_driver, resolve_threads
 
@@ -77,7 +79,8 @@ class Runtime:
         if self.backend == "numba":
             from lmkiln.cpu.executor import CpuExecutor
 
-            return CpuExecutor(checkpoint.spec, checkpoint.weights, self.precision, self.threads)
+            sample = partial(own_samples, special=checkpoint.manifest.special_tokens)
+            return CpuExecutor(checkpoint.spec, checkpoint.weights, self.precision, self.threads, sample)
         from lmkiln.nn.executor import TorchExecutor
 
         return TorchExecutor(self.module(checkpoint), self.precision, self.threads)

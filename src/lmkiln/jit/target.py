@@ -32,8 +32,13 @@ class Target(NamedTuple):
 
     @property
     def weight_offset(self) -> int:
-        """VNNI multiplies unsigned by signed bytes, so weights are stored with 128 added."""
-        return 128 if self.name in ("avx512", "avxvnni") else 0
+        """x86 multiplies unsigned by signed bytes, so weights are stored with 128 added."""
+        return 128 if self.name.startswith("avx") else 0
+
+    @property
+    def short_sums(self) -> bool:
+        """Whether products of bytes are summed in int16."""
+        return self.name == "avx2"
 
     def machine(self) -> Any:
         llvm.initialize_native_target()

@@ -77,16 +77,14 @@ def _pack(matrix: np.ndarray) -> list[bytes]:
         height = round_up(_BLOCK_VALUES // own.shape[1] + 1, PANEL)
         for block in (own[start : start + height] for start in range(0, len(own), height)):
             padded = np.pad(np.ascontiguousarray(block), ((0, -len(block) % PANEL), (0, -block.shape[1] % GROUP)))
-            parts.append(quantised_panels(padded, 8, current_target().weight_offset).tobytes())
+            parts.append(quantised_panels(padded, 8).tobytes())
     return parts
 
 
 def int8_matrices(weights: Weights, names: Sequence[str], identity: str, precision: str) -> dict[str, Int8Matrix]:
     """Packed once for the weights of this identity, and mapped from the cache."""
     code = storage.source_code("cpu", "core", "formats", "training/frozen.py")
-    path = storage.cache_path(
-        "weights", f"{storage.digest(identity, names, current_target().weight_offset, code)}.frozen"
-    )
+    path = storage.cache_path("weights", f"{storage.digest(identity, names, current_target().name, code)}.frozen")
     shapes = [weights.shapes[name] for name in names]
     if not storage.is_cached(path):
         if sum(map(prod, shapes)) > 5e7:
