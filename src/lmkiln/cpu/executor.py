@@ -3,7 +3,8 @@
 import logging
 import struct
 import tempfile
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import IO
 
 import numpy as np
@@ -12,10 +13,11 @@ from lmkiln.core.executor import MAX_LOGIT_ROWS, Chunk, Executor, check_chunk
 from lmkiln.core.spec import Spec
 from lmkiln.core.weights import Weights
 from lmkiln.cpu.cache import CpuKVCache
-from lmkiln.cpu.calibration import Moments
+from lmkiln.cpu.calibration import readings
+from lmkiln.cpu.gptq import fitted_panels
 from lmkiln.cpu.instructions import BLOCK, END, POSITION, ROW_FIELDS, SEQUENCE_FIELDS, SHORT_TEXT, TOKEN, UNWANTED_AT
 from lmkiln.cpu.packing import REALS, Packing
-from lmkiln.cpu.program import Program
+from lmkiln.cpu.program import Piece, Program
 from lmkiln.cpu.team import get_team
 from lmkiln.jit.abi import LANES, round_up
 from lmkiln.jit.library import library
@@ -32,6 +34,8 @@ _CACHED_PARAMETERS = 25_000_000  # a smaller model stays in the CPU's cache, and
 _EXTRA_TOKEN_COSTS = {"avx512": 0.15, "avxvnni": 0.2, "avx2": 0.35, "neon": 0.35, "generic": float("inf")}
 _SLOW_TO_PACK = 50_000_000  # parameters; from about here, the wait is long enough to need a message
 
+Sample = Callable[[Executor], Sequence[Sequence[int]]]
+
 
 class CpuExecutor:
     """`sample` has a model write texts, to which int4 weights are fitted. Without it, they are only rounded."""
@@ -42,7 +46,7 @@ class CpuExecutor:
         weights: Weights,
         precision: str,
         threads: int,
-        sample: Callable[[Executor], Sequence[Sequence[int]]] | None = None,
+        sample: Sample | None = None,
     ) -> None:
         self.spec, self._threads = spec, threads
         self._library = library("lmkiln.cpu.kernels", REALS[precision])
@@ -65,21 +69,29 @@ class CpuExecutor:
         if not storage.is_cached(path):
             if spec.num_parameters() > _SLOW_TO_PACK:
                 log.info(f"Packing the weights as {precision}. This is done once.")
-            with storage.caching(path) as partial, partial.open("w+b") as written:
+            with storage.caching(path) as unfinished, unfinished.open("w+b") as written:
                 self._pack(written, weights)
         with path.open("rb") as packed:
             self._attach(packed)
 
     def _pack(self, file: IO[bytes], weights: Weights) -> None:
+        self._packing.write(file, weights, leave_out=self._packing.calibrated if self._sample else ())
         if self._sample:
-            reader = CpuExecutor(self.spec, Weights(weights.shapes, weights.read), "int8", self._threads)
-            texts = self._sample(reader)
-            with progress_bar("Rounding") as update:
-                self._packing.write(file, weights, Moments(reader, texts, self._packing, update))
-        else:
-            self._packing.write(file, weights)
+            self._fit(file, weights, self._sample)
         if self._packing.precision.startswith("int") and self.spec.norm == "layer" and self.spec.causal:
             self._center_head(file, weights)
+
+    def _fit(self, file: IO[bytes], weights: Weights, sample: Sample) -> None:
+        """Round each matrix in turn so that, after those before it, it comes closest to the int8 model."""
+        reference = CpuExecutor(self.spec, Weights(weights.shapes, weights.read), "int8", self._threads)
+        texts, names = sample(reference), self._packing.calibrated
+        self._attach(file)
+        with progress_bar("Rounding") as update:
+            both = zip(names, readings(self, texts, names), readings(reference, texts, names), strict=True)
+            for number, (name, own, wanted) in enumerate(both):
+                update(number / len(names), name)
+                self._packing.write_entry(file, name, weights[name], partial(fitted_panels, own=own, wanted=wanted))
+        del self._weights, self._program  # Windows cannot rename a mapped file
 
     def _center_head(self, file: IO[bytes], weights: Mapping[str, np.ndarray]) -> None:
         """Take the usual final state out of the head's input, and put its exact logits into a bias.
@@ -129,12 +141,13 @@ class CpuExecutor:
             return program.hidden[:outputs, : self.spec.width]
         return program.logits[:outputs, : self.spec.output_vocab_size]
 
-    def matrix_inputs(self, chunks: Sequence[Chunk], names: Collection[str]) -> Iterator[tuple[str, np.ndarray]]:
-        """For whole sequences with an output for each token: what these matrices read, padded as they are packed."""
-        rows, _ = self._describe(chunks, hidden=True)
-        for name, code, inputs in self._program.up_to_each(names):
-            get_team(self._library, self._threads).run(code.ctypes.data, len(code), True)
-            yield name, inputs[:rows]
+    def pieces(self, matrices: Sequence[str]) -> Iterator[Piece]:
+        return self._program.pieces(matrices)
+
+    def run_piece(self, chunks: Sequence[Chunk], piece: Piece) -> None:
+        """For whole sequences, with an output for each token."""
+        self._describe(chunks, hidden=True)
+        get_team(self._library, self._threads).run(piece.code.ctypes.data, len(piece.code), True)
 
     def _describe(self, chunks: Sequence[Chunk], hidden: bool) -> tuple[int, int]:
         """Write a step's tables. Return its number of rows, and of outputs."""

@@ -143,7 +143,8 @@ class Rescore(NamedTuple):
 
     rows: I64
     draft: Bytes  # an encoded Linear
-    head: Bytes  # for each token, the int8 values that its panel has, then their scales
+    head: Bytes  # another
+    weights: Bytes  # for each token, the int8 values that its panel has, then their scales
     tokens: int
     top: I64  # how many; the kernel writes after it about how many tokens it scored
     errors: F32  # (groups, error_stride): the largest mean square of a token's rounding in the draft, by panel

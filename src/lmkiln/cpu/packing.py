@@ -1,7 +1,7 @@
 """A model's weights, padded and ordered for the kernels, as one file that is mapped into memory."""
 
 import mmap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from math import prod
 from typing import IO, Any, NamedTuple
@@ -11,7 +11,6 @@ import numpy as np
 from lmkiln.core.blocks import Role, distance_buckets
 from lmkiln.core.spec import Spec
 from lmkiln.core.weights import real_dtype
-from lmkiln.cpu.gptq import Gptq
 from lmkiln.cpu.instructions import FLOAT_BITS, GROUP, PANEL, group_bytes
 from lmkiln.cpu.places import padded, tensor_places, turned_places
 from lmkiln.cpu.quantise import draft_panels, quantised_panels, quantised_rows
@@ -23,7 +22,6 @@ REALS = {"int8": "f16", "int4": "f16", "bf16": "bf16", "f32": "f32"}
 _HUGE_WRITE = 8 << 20  # four huge pages
 _DRAFTED_HEAD = 20_000_000  # weights; a smaller head is read in little more time than a draft takes to check
 _BLOCK_VALUES = 1 << 17  # packed at a time, so that the work stays in the cache
-_GPTQ_ROWS = 1024  # at a time, since it goes column by column
 
 
 class Entry(NamedTuple):
@@ -50,7 +48,7 @@ class Packing:
         for name, tensor in self._tensors.items():
             if tensor.role not in ("embedding", "positions", "distances", "head", "classifier", "dense"):  # see below
                 rows, columns = tensor_places(name, tensor)
-                bits = self._bits(tensor.role) if len(tensor.shape) == 2 else None
+                bits = self._bits(tensor.role, name) if len(tensor.shape) == 2 else None
                 self._add(name, name, rows, columns, bits, np.float32 if bits is None else None)
         outputs = padded(spec.output_vocab_size, PANEL)
         if not spec.causal:  # an encoder predicts nothing, and its head would be most of the file
@@ -62,6 +60,7 @@ class Packing:
             and spec.output_vocab_size <= spec.vocab_size
         ):
             self._add("draft.weight", "", outputs, width, 4)
+            self._add("draft.scales", "", width)
             self._add("head.rows", "", outputs, np.arange(len(width) // GROUP * (GROUP + 2)), dtype=np.uint8)
             self._add(
                 "draft.errors",
@@ -82,22 +81,26 @@ class Packing:
                 "distances", "", np.arange(2 * spec.heads), np.arange(2 * (spec.context + LANES) + 1), dtype=np.float32
             )
 
-    def _bits(self, role: Role) -> int:
-        """int4 spares the head. Where nothing makes up for the rounding, it also spares the next most delicate."""
+    def _bits(self, role: Role, name: str = "") -> int:
+        """int4 spares the matrices that lose most by it: the head, and the last MLP, whose errors nothing can undo.
+
+        A model that cannot write samples is only rounded, and then the mixers' first projections lose most.
+        """
         if not self.precision.startswith("int") or role in ("depth_query", "depth_key"):
             return FLOAT_BITS
-        spared = ("head",) if self._samples_itself else ("head", "qkv", "mixer_in")
-        return 4 if self.precision == "int4" and role not in spared else 8
+        last = name.startswith(f"{self.spec.sublayers[-1].name}.")
+        spared = role == "head" or (last if self._samples_itself else role in ("qkv", "mixer_in"))
+        return 4 if self.precision == "int4" and not spared else 8
 
     @property
     def _samples_itself(self) -> bool:
         return self.spec.causal and self.spec.output_vocab_size == self.spec.vocab_size
 
     @property
-    def calibrated(self) -> dict[str, Entry]:
-        """The matrices that are rounded by GPTQ."""
-        entries = self.entries.items() if self._samples_itself else ()
-        return {name: entry for name, entry in entries if entry.bits == 4 and entry.source}
+    def calibrated(self) -> list[str]:
+        """The matrices that are fitted to samples, in the order that they run in."""
+        entries = self.entries.items() if self._samples_itself and self.precision == "int4" else ()
+        return [name for name, entry in entries if entry.bits and entry.source and name != "head.weight"]
 
     def _add(
         self,
@@ -119,20 +122,18 @@ class Packing:
         self.entries[name] = Entry(source, rows, columns, bits, dtype, shape, self.size)
         self.size += round_up(prod(shape) * np.dtype(dtype).itemsize, 64)
 
-    def write(
-        self, file: IO[bytes], weights: Mapping[str, np.ndarray], moments: Callable[[str], np.ndarray] | None = None
-    ) -> None:
+    def write(self, file: IO[bytes], weights: Mapping[str, np.ndarray], leave_out: Container[str] = ()) -> None:
         # Large writes first, so that Linux can cache the file in huge pages, which decode a little faster.
         for start in range(0, self.size, _HUGE_WRITE):
             file.write(bytes(min(_HUGE_WRITE, self.size - start)))
         for name, entry in self.entries.items():
-            if entry.source:
+            if entry.source and name not in leave_out:
                 tensor, role = weights[entry.source], self._tensors[entry.source].role
                 if role in ("depth_key", "mixer_taps") and tensor.ndim > 1:
                     tensor = tensor.reshape(len(tensor), -1).T
-                self.write_entry(file, name, tensor, Gptq(moments(name)) if moments and entry.bits == 4 else None)
+                self.write_entry(file, name, tensor)
                 if name == "head.weight" and "draft.weight" in self.entries:
-                    self._write_draft(file, tensor)
+                    self._write_draft(file, tensor, weights["norm.weight"])
                 del tensor  # before the next is read
         for rotary, name in self.rotary_names.items():
             self.write_entry(file, name, rotary.table(self.spec.context))
@@ -144,13 +145,20 @@ class Packing:
         if self.spec.norm_bias:
             self.write_entry(file, "head.shift", weights["norm.bias"])
 
-    def _write_draft(self, file: IO[bytes], head: np.ndarray) -> None:
-        """Without the mean row, which moves all logits alike and would take up much of the 4 bits."""
-        entry, errors = self.entries["draft.weight"], []
-        mean = np.pad(head.mean(axis=0), (0, -head.shape[1] % GROUP))
+    def _write_draft(self, file: IO[bytes], head: np.ndarray, gain: np.ndarray) -> None:
+        """Without the mean row, which moves all logits alike and would take up much of the 4 bits.
+
+        Each channel is scaled up in the input and down in the weights, until the two are about alike. The errors are
+        then smallest: a fifth of what they were, for GPT-2.
+        """
+        entry, errors, padding = self.entries["draft.weight"], [], (0, -head.shape[1] % GROUP)
+        spread, gain = head[:: len(head) // 4096 + 1].std(axis=0), np.abs(gain)
+        scales = np.sqrt((spread + 0.01 * spread.mean() + 1e-9) / (gain + 0.01 * gain.mean() + 1e-9))
+        self.write_entry(file, "draft.scales", scales)
+        mean, factors = np.pad(head.mean(axis=0), padding), np.pad(self.spec.logit_scale / scales, padding)
         file.seek(entry.offset)
         for block in _blocks(entry, head):
-            panels, own = draft_panels((block - mean) * np.float32(self.spec.logit_scale))
+            panels, own = draft_panels((block - mean) * factors)
             file.write(panels.tobytes())
             errors.append(own)
         self.write_entry(file, "draft.errors", np.concatenate(errors).T)
@@ -166,17 +174,20 @@ class Packing:
         last = module.endswith("_output_norm" if self.spec.output_norms else (".out", ".down"))
         return self.spec.residual_scale if last else 1.0
 
-    def write_entry(self, file: IO[bytes], name: str, tensor: np.ndarray, gptq: Gptq | None = None) -> None:
+    def write_entry(
+        self, file: IO[bytes], name: str, tensor: np.ndarray, fit: Callable[[np.ndarray, int], np.ndarray] | None = None
+    ) -> None:
+        """`fit` turns the whole padded matrix into panels, in place of plain rounding."""
         entry, factor = self.entries[name], self._factor(name)
         file.seek(entry.offset)
-        for block in _blocks(entry, tensor, _GPTQ_ROWS if gptq else 0):
+        for block in _blocks(entry, tensor, len(entry.rows) if fit else 0):
             block = block if factor == 1 else block * np.float32(factor)
             if not np.isfinite(block).all():
                 raise UserError(f"The tensor {entry.source or name} holds NaN or infinity, so the model cannot run.")
             if entry.dtype == np.float16 and np.abs(block).max() > np.finfo(np.float16).max:
                 raise UserError(f"The tensor {entry.source} is too large for float16. Use the precision bf16 or f32.")
             if entry.bits:
-                block = gptq.panels(block) if gptq else quantised_panels(block, entry.bits)
+                block = (fit or quantised_panels)(block, entry.bits)
             elif entry.bits == FLOAT_BITS:
                 block = block.reshape(-1, PANEL, block.shape[1]).transpose(0, 2, 1)
             file.write(block.astype(entry.dtype, copy=False).tobytes())

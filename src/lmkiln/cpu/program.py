@@ -1,7 +1,7 @@
 """The CPU executor's layer loop: it runs once, and writes down the instructions for every later step."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,15 @@ from lmkiln.cpu.shortlist import MOST_ROWS, Shortlist
 from lmkiln.jit.abi import ACTIVATIONS, GATED, IDENTITY, LANES, aligned_zeros, encode, round_up
 
 _RECURRENT_WEIGHTS = ("taps.weight", "taps.bias", "log_decay", "rate_bias", "norm.weight")
+
+
+class Piece(NamedTuple):
+    """The instructions from one matrix up to a later one."""
+
+    code: np.ndarray
+    kept: list[Buffer]  # that hold, at its end, all that later pieces need
+    inputs: Buffer  # of the later matrix, after any norm
+    onto: Buffer | None
 
 
 class Program:
@@ -52,15 +61,8 @@ class Program:
         endings = {"hidden": [to_hidden], "logits": [to_logits]}
         self.shortlist: Shortlist | None = None
         if "draft.weight" in weights:
-            draft, errors = weights["draft.weight"], weights["draft.errors"]
-            peaks, drafts = (aligned_zeros((MOST_ROWS, each.shape[1])) for each in (errors, self.logits))
             self.shortlist = Shortlist(spec.output_vocab_size)
-            rescored = (weights["head.rows"], spec.output_vocab_size, self.shortlist.words, errors, errors.shape[1])
-            drafting = to_logits._replace(
-                weights=draft, bits=4, panel_bytes=draft.strides[0], peaks=peaks, drafts=drafts
-            )
-            encoded = np.frombuffer(encode(drafting), np.uint8)
-            endings["shortlist"] = [drafting, isa.Rescore(self._rows, encoded, *rescored)]
+            endings["shortlist"] = self._drafted(to_logits, self.shortlist)
             self._instructions += endings["shortlist"]
         # By what is wanted, and whether every row has a cache to itself.
         self.variants = {
@@ -69,17 +71,28 @@ class Program:
             for apart in (False, True)
         }
 
-    def up_to_each(self, matrices: Collection[str]) -> Iterator[tuple[str, np.ndarray, Buffer]]:
-        """The layers in pieces. Each is a matrix's name, the code up to it, and where its inputs then are."""
-        start = 0
-        for name in sorted(matrices, key=self._matrices.__getitem__):
-            end = self._matrices[name]
-            linear, piece, start = self._instructions[end], self._instructions[start:end], end
-            if linear.gain is None and linear.mix is None:
-                yield name, _assemble(piece), linear.source
-            else:
-                norm = isa.Norm._make((*linear[: isa.Linear._fields.index("weights")], None, self.hidden))
-                yield name, _assemble([*piece, norm]), self.hidden
+    def _drafted(self, head: isa.Linear, shortlist: Shortlist) -> list[Any]:
+        panels, errors, scales = (self.weights[f"draft.{name}"] for name in ("weight", "errors", "scales"))
+        draft = head._replace(weights=panels, bits=4, panel_bytes=panels.strides[0], gain=head.gain * scales)
+        peaks, drafts = (aligned_zeros((MOST_ROWS, each.shape[1])) for each in (errors, self.logits))
+        draft = draft._replace(shift=head.shift * scales, peaks=peaks, drafts=drafts)
+        encoded, tokens = np.frombuffer(encode(draft), np.uint8), self.spec.output_vocab_size
+        tables = (self.weights["head.rows"], tokens, shortlist.words, errors, errors.shape[1])
+        return [draft, isa.Rescore(self._rows, encoded, np.frombuffer(encode(head), np.uint8), *tables)]
+
+    def pieces(self, matrices: Sequence[str]) -> Iterator[Piece]:
+        """The layers, cut before each of these matrices."""
+        start, streams = 0, list[Buffer]()
+        passing = {id(buffer) for buffer in self._shared.values()}  # nothing stays in those from one matrix to the next
+        for end in map(self._matrices.__getitem__, matrices):
+            linear, own, start = self._instructions[end], self._instructions[start:end], end
+            streams += [each.out for each in own if id(each.out) not in passing]
+            inputs = linear.source
+            if linear.gain is not None or linear.mix is not None:
+                inputs = self.hidden
+                own.append(isa.Norm._make((*linear[: isa.Linear._fields.index("weights")], None, inputs)))
+            kept = {id(buffer): buffer for buffer in (*streams, linear.source, inputs)}
+            yield Piece(_assemble(own), list(kept.values()), inputs, linear.onto)
 
     def _scratch_size(self) -> int:
         """The floats that a thread needs for the most demanding instruction."""

@@ -9,7 +9,7 @@ from lmkiln.cpu.instructions import GROUP, LEVELS, PANEL, SHORT_LENGTH
 from lmkiln.jit.target import current_target
 
 # Values that a group's largest weight may be scaled to, of which the best fit is kept.
-INT4_TRIALS = (-39, -42, -45, -48, -51.5, 38, 41, 44, 47)
+_INT4_TRIALS = (-39, -42, -45, -48, -51.5, 38, 41, 44, 47)
 _REACH = 64  # past every level
 
 
@@ -40,7 +40,7 @@ def nearest_levels(values: np.ndarray) -> np.ndarray:
 def signed_peaks(groups: np.ndarray) -> np.ndarray:
     """Each group's value of the largest size, which is never 0."""
     highest, lowest = groups.max(axis=1).clip(min=1e-30), groups.min(axis=1)
-    return np.where(highest > -lowest, highest, lowest)
+    return np.asarray(np.where(highest > -lowest, highest, lowest))
 
 
 def _to_int8(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -54,7 +54,7 @@ def _to_int8(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return scales, np.rint(groups, out=groups).astype(np.int8).view(np.uint8) + np.uint8(target.weight_offset)
 
 
-def _to_int4(groups: np.ndarray, tried: tuple[float, ...] = INT4_TRIALS) -> tuple[np.ndarray, np.ndarray]:
+def _to_int4(groups: np.ndarray, tried: tuple[float, ...] = _INT4_TRIALS) -> tuple[np.ndarray, np.ndarray]:
     peaks, trials = signed_peaks(groups), np.array(tried, np.float32)
     units, values = groups / peaks[:, None], np.array(LEVELS, np.float32)
     products, squares = np.empty((2, len(trials), len(groups)), np.float32)

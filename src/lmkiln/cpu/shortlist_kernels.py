@@ -40,7 +40,7 @@ def _score(op: Rescore, draft: Linear, row: int, tokens: I32, count: int, inputs
     groups, words = draft.stride // GROUP, draft.stride >> 2
     results, gathered, panel = scratch, scratch + PANEL, view(scratch + (PANEL + PANEL * words), "i8")
     for number in range(count):
-        source = op.head + tokens[number] * groups * (GROUP + 2)
+        source = op.weights + tokens[number] * groups * (GROUP + 2)
         copy(gathered + number * words, view(source, "f32"), words)
         for group in range(groups):
             view(panel + group * _GROUP_BYTES, "i16")[number] = view(source + draft.stride, "i16")[group]
@@ -64,6 +64,7 @@ def rescore(op: Rescore, part: int, parts: int, thread: int) -> None:
     for row in range(op.rows[0]):
         quantise_row(inputs, prepared(draft, row, rotated), groups, rotated)
         _least_drafts(op, draft, row, rotated, leasts)
+        quantise_row(inputs, prepared(_as_linear(op.head), row, rotated), groups, rotated)
         drafts, count = draft.drafts + row * draft.out_stride, 0
         for turn in range((draft.panels - part + parts - 1) // parts):
             panel = turn * parts + part
@@ -75,7 +76,7 @@ def rescore(op: Rescore, part: int, parts: int, thread: int) -> None:
                 count += not drafts[token] < leasts[panel]
             for number in range(known, count):
                 for line in range(0, row_bytes + 63, 64):
-                    prefetch(op.head, tokens[number] * row_bytes + line)
+                    prefetch(op.weights, tokens[number] * row_bytes + line)
             scored += count - known
             if count >= 2 * PANEL:
                 _score(op, draft, row, tokens, PANEL, inputs, scratch)

@@ -79,7 +79,7 @@ class Runtime:
         if self.backend == "numba":
             from lmkiln.cpu.executor import CpuExecutor
 
-            sample = partial(own_samples, special=checkpoint.manifest.special_tokens)
+            sample = partial(own_samples, tokenizer=checkpoint.tokenizer)
             return CpuExecutor(checkpoint.spec, checkpoint.weights, self.precision, self.threads, sample)
         from lmkiln.nn.executor import TorchExecutor
 

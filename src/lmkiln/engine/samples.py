@@ -4,7 +4,7 @@ import numpy as np
 
 from lmkiln.core.executor import Chunk, Executor
 from lmkiln.core.sampling import Sampling
-from lmkiln.core.tokenizer import SpecialTokens
+from lmkiln.core.tokenizer import Tokenizer
 from lmkiln.engine.sampler import Sampler, Workspace
 from lmkiln.system.progress import progress_bar
 
@@ -13,13 +13,12 @@ _SMALL_MODEL = 5_000_000  # parameters; so few are fitted on one batch of texts
 _COMMON_TOKENS = 4096  # vocabularies list their most frequent tokens first
 
 
-def own_samples(executor: Executor, special: SpecialTokens) -> list[list[int]]:
-    """Half of them open as a document or a chat does, and half with any common token. They are the same each time."""
+def own_samples(executor: Executor, tokenizer: Tokenizer) -> list[list[int]]:
+    """They are the same each time. Half open with any common token, unless the model always needs its own first."""
     spec, random = executor.spec, np.random.default_rng(0)
     count, length = _TEXTS if spec.num_parameters() > _SMALL_MODEL else _TOGETHER, min(_LENGTH, spec.context)
-    openings = [token for token in (special.start, *special.ends) if token is not None][:1]
     firsts = random.integers(min(_COMMON_TOKENS, spec.vocab_size), size=count).tolist()
-    texts = [openings[:] if openings and number % 2 else [first] for number, first in enumerate(firsts)]
+    texts = [[tokenizer.start if number % 2 or tokenizer.frame[0] else first] for number, first in enumerate(firsts)]
     sampler = Sampler(Workspace(spec.vocab_size), Sampling(temperature=1.0, top_k=0), 0, ())
     with progress_bar("Sampling") as update:
         for start in range(0, count, _TOGETHER):
