@@ -21,7 +21,7 @@ from lmkiln.cpu.instructions import (
     Attention,
 )
 from lmkiln.jit.abi import F32, I64, LANES, Real, Vector
-from lmkiln.jit.maths import LOWEST, clear, copy, dot, exp, nearest, prepare_head, rough_exp2, share, sigmoid
+from lmkiln.jit.maths import LOWEST, clear, copy, dot, exp, fetch, nearest, prepare_head, rough_exp2, share, sigmoid
 from lmkiln.jit.matmul import matmul
 from lmkiln.jit.vector import (
     absolute,
@@ -36,6 +36,8 @@ from lmkiln.jit.vector import (
     largest,
     load,
     maximum,
+    prefetch,
+    prefetch_to_write,
     store,
     total,
     transpose,
@@ -208,6 +210,8 @@ def _attend(op: Attention, row: int, rows: int, kv_head: int, queries: F32, cach
     next_half = (BLOCK * size * item_size(cached) >> halving) - (len(blocks) - 1) * next_block
 
     for token in range(rows):
+        fetch(op.qkv + ((row + token) * op.qkv_stride + kv_head * group * size), group * size)
+    for token in range(rows):
         for head in range(group):
             query = queries + (token * group + head) * size
             _prepare(op, query, row + token, kv_head * group + head, op.q_gain, op.scale)
@@ -227,6 +231,8 @@ def _attend(op: Attention, row: int, rows: int, kv_head: int, queries: F32, cach
     for token in range(rows):
         low, high = _seen(op, fields + token * ROW_FIELDS)
         seen, skipped = high - first, (low - first) & -BLOCK
+        for index in range(0, group * size, LANES):
+            prefetch_to_write(op.out, (row + token) * op.out_stride + kv_head * group * size + index)
         for number in range(token * group, (token + 1) * group):
             if given(op.distances):
                 head, position = kv_head * group + number % group, fields[token * ROW_FIELDS + POSITION]
@@ -290,6 +296,24 @@ def _attend_short(op: Attention, row: int, count: int, keys: F32) -> None:
             matmul((out, op.out_stride), (scores, 1, LANES), (values, op.qkv_stride), (rows, size, count), False, None)
 
 
+@inlined
+def _fetch_unit(op: Attention, unit: int, cached: Real) -> None:
+    """What a row and key head will store. Unless rows share caches, also the block that it goes to."""
+    (kv_head, row), size = divmod(unit, op.rows[0]), op.head_size
+    fetch(op.qkv + (row * op.qkv_stride + (op.heads + kv_head) * size), size)
+    fetch(op.qkv + (row * op.qkv_stride + (op.heads + op.kv_heads + kv_head) * size), size)
+    fields = op.table + row * ROW_FIELDS
+    if op.attends and fields[CACHE]:
+        block, slot = divmod(fields[FIRST] + fields[POSITION], BLOCK)
+        keys, values, _ = _block(op, row, kv_head, block, cached)
+        depth = size >> 1 if holds(cached, "i32") else size
+        for index in range(depth):
+            for start in range(0, slot + 1, LANES):
+                prefetch(keys, index * BLOCK + start)
+        for index in range(0, (slot + 2) * depth, LANES):
+            prefetch(values, index)
+
+
 @kernel
 def attention(op: Attention, part: int, parts: int, thread: int, cached: Real) -> None:
     all_rows, scratch = op.rows[0], op.scratch + thread * op.scratch_stride
@@ -305,6 +329,8 @@ def attention(op: Attention, part: int, parts: int, thread: int, cached: Real) -
             unit += 1
             continue
         if op.stores:
+            if unit + 1 < stop:
+                _fetch_unit(op, unit + 1, cached)
             _store(op, row, kv_head, scratch, cached)
         rows, fields = 1, op.table + row * ROW_FIELDS
         if op.attends:

@@ -131,7 +131,7 @@ class Linear(NamedTuple):
     onto: F32
     out: F32
     out_stride: int
-    scratch: F32  # for each thread: a row, a tile of results, then the inputs as the tiles read them
+    scratch: F32  # for each thread: a row, a panel's results, then the inputs as the tiles read them
     scratch_stride: int
     # For a draft of the head, the results go to `drafts`, and `out` gets the lowest number.
     drafts: F32 = None

@@ -7,7 +7,7 @@ from lmkiln.cpu.row_kernels import prepared
 from lmkiln.cpu.tile_kernels import TILE_ROWS, quantised_tile
 from lmkiln.jit.abi import F32, GATED, GELU, GELU_TANH, IDENTITY, LANES, SILU, Bytes, Real, Vector
 from lmkiln.jit.emit import TARGET
-from lmkiln.jit.maths import LOWEST, activate, copy, nearest
+from lmkiln.jit.maths import LOWEST, activate, copy, fetch, nearest, rough_exp2
 from lmkiln.jit.matmul import matmul
 from lmkiln.jit.vector import (
     absolute,
@@ -22,6 +22,7 @@ from lmkiln.jit.vector import (
     load,
     maximum,
     minimum,
+    prefetch_to_write,
     square_root,
     store,
     swap_lanes,
@@ -114,7 +115,18 @@ def _coarse_gelu(x: Vector) -> Vector:
 
 
 @inlined
+def _coarse_silu(x: Vector) -> Vector:
+    """Within 3e-6 of its value."""
+    return x / (1.0 + rough_exp2(minimum(60.0, x * -1.4426950408889634)))
+
+
+@inlined
 def _finish(op: Linear, tile: F32, first_row: int, rows: int, panel: int) -> None:
+    if op.activation == GATED + SILU and op.bits != FLOAT_BITS and not given(op.bias):  # the usual MLP
+        out = op.out + (first_row * op.out_stride + panel * LANES)
+        for row in range(rows):
+            store(out, row * op.out_stride, _coarse_silu(load(tile, row * PANEL)) * load(tile, row * PANEL + LANES))
+        return
     left_bias, right_bias = floats(0.0), floats(0.0)
     if given(op.bias):
         left_bias, right_bias = load(op.bias, panel * PANEL), load(op.bias, panel * PANEL + LANES)
@@ -159,10 +171,11 @@ def linear(op: Linear, part: int, parts: int, thread: int, real: Real) -> None:
 
     normed = op.scratch + thread * op.scratch_stride
     tile = normed + op.stride
-    inputs = tile + TILE_ROWS * PANEL
+    inputs = tile + rows * PANEL
     groups = op.stride // GROUP
     input_bytes = groups * INPUT_GROUP_BYTES
     for row in range(rows):
+        fetch(op.source + (start + row + 1) * op.stride, op.stride if row + 1 < rows else 0)
         source = prepared(op, start + row, normed)
         if op.bits == FLOAT_BITS:
             copy(inputs + row * (op.stride + LANES), source, op.stride)
@@ -173,18 +186,21 @@ def linear(op: Linear, part: int, parts: int, thread: int, real: Real) -> None:
     short, taller = divmod(rows, tiles)
     # One tile reads just ahead of itself. Several share the fetching of the next panel between them.
     distance, step = _PREFETCH_BYTES if tiles == 1 else op.panel_bytes, (64 + tiles - 1) // tiles
-    portion = op.panel_bytes // tiles
+    portion, columns = op.panel_bytes // tiles, LANES if op.activation >= GATED else PANEL
     for panel in range(first_panel, end_panel):
         weights, row = op.weights + panel * op.panel_bytes, 0
         for number in range(tiles):
-            height = short + (number < taller)
+            height, results = short + (number < taller), tile + row * PANEL
+            for line in range(start + row, start + row + height):
+                for lane in range(0, columns, LANES):
+                    prefetch_to_write(op.out, line * op.out_stride + panel * columns + lane)
             if op.bits == FLOAT_BITS:
                 left = (inputs + row * (op.stride + LANES), op.stride + LANES, 1)
                 matmul(
-                    (tile, PANEL), left, (view(weights, real), PANEL), (height, PANEL, op.stride), False, distance + 0
+                    (results, PANEL), left, (view(weights, real), PANEL), (height, PANEL, op.stride), False, distance + 0
                 )
             else:
                 quantised, ahead = (view(inputs, "i8") + row * input_bytes, weights + (distance + number * portion))
-                quantised_tile(height, op.bits, (tile, weights, quantised, input_bytes, groups, ahead, step))
-            _finish(op, tile, start + row, height, panel)
+                quantised_tile(height, op.bits, (results, weights, quantised, input_bytes, groups, ahead, step))
             row += height
+        _finish(op, tile, start, rows, panel)

@@ -24,6 +24,7 @@ _WIDTH, TILE_ROWS, _SUMS, _UNROLL = {
     "neon": (16, 4, 16, 4),
     "generic": (16, 2, 8, 2),
 }[TARGET.name]
+_SHORT_TILE = 3  # rows. It waits for memory, and spreads its prefetches evenly. A taller one issues as few as it can
 _COLUMNS = _WIDTH // 4  # in a register
 _PIECES = PANEL // _COLUMNS
 _BYTES, _INTS = ir.VectorType(INT8, _WIDTH), ir.VectorType(INT32, _COLUMNS)
@@ -90,12 +91,16 @@ def _emit_columns(rows: int, bits: int, pieces: range, builder: Builder, *argume
         def spread(row: int, at: Value | int, kind: Any) -> Value:
             return emit.splat(builder, emit.read(builder, emit.offset(builder, starts[row], at), kind), _COLUMNS)
 
+        lines = group_bytes(bits) // 64
+        upcoming = emit.offset(builder, ahead, builder.mul(group, ahead_step), lines)
+
         def fetch(line: Value) -> None:
-            if pieces.start == 0:
-                line = builder.add(builder.mul(group, INT64(group_bytes(bits) // 64)), line)
-                emit.prefetch(
-                    builder, emit.offset(builder, ahead, builder.mul(line, ahead_step)), 1 if rows <= 3 else 2
-                )
+            if pieces.start == 0 and rows <= _SHORT_TILE:
+                emit.prefetch(builder, emit.offset(builder, upcoming, builder.mul(line, ahead_step)))
+
+        def fetch_share(line: Value, _: list[Value]) -> list[Value]:
+            emit.prefetch(builder, emit.offset(builder, upcoming, line, 64), 2)
+            return []
 
         def add_runs(block: Value, sums: list[Value]) -> list[Value]:
             for step in range(_UNROLL):
@@ -121,6 +126,9 @@ def _emit_columns(rows: int, bits: int, pieces: range, builder: Builder, *argume
             ]
 
         fetch(INT64(0))
+        if pieces.start == 0 and rows > _SHORT_TILE:
+            share = builder.lshr(builder.add(builder.mul(ahead_step, INT64(lines)), INT64(63)), INT64(6))
+            emit.counted_loop(builder, share, [], fetch_share)
         if TARGET.short_sums:
             sums = list(map(builder.add, add_half(0), add_half(1)))
         else:

@@ -78,9 +78,9 @@ def write(builder: Builder, address: Value, value: Value) -> None:
     builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=1)
 
 
-def prefetch(builder: Builder, address: Value, level: int = 1) -> None:
+def prefetch(builder: Builder, address: Value, level: int = 1, write: bool = False) -> None:
     """Start loading a cache line into this level of cache. Any address is safe."""
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, INT32(0), INT32(4 - level), INT32(1))
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, INT32(int(write)), INT32(4 - level), INT32(1))
 
 
 def widen(builder: Builder, stored: Value, kind: str) -> Value:

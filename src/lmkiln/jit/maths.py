@@ -16,6 +16,7 @@ from lmkiln.jit.vector import (
     load,
     maximum,
     minimum,
+    prefetch,
     store,
     total,
     view,
@@ -40,7 +41,7 @@ def exp(x: Vector) -> Vector:
 
 @inlined
 def rough_exp2(x: Vector) -> Vector:
-    """2 ** x for x up to 0, within 3e-6, in half the instructions of `exp`. It goes no lower than 2 ** -60."""
+    """2 ** x for x up to 60, within 3e-6, in half the instructions of `exp`. It goes no lower than 2 ** -60."""
     clamped = maximum(-60.0, x)
     shifted = clamped + (ROUNDER + 127)  # its lowest bits are then the result's exponent
     r = clamped - (shifted - (ROUNDER + 127))
@@ -177,6 +178,13 @@ def copy(target: Real, source: Real, count: int) -> None:
     """Copy `count` numbers, rounded up to whole vectors, converting their format."""
     for index in range(0, count, LANES):
         store(target, index, load(source, index))
+
+
+@inlined
+def fetch(row: F32, count: int) -> None:
+    """Ask for all of a row's cache lines at once. From another core, each takes as long as from memory."""
+    for index in range(0, count, LANES):
+        prefetch(row, index)
 
 
 @inlined

@@ -76,6 +76,7 @@ def current_target() -> Target:
         raise unknown("LMKILN_CPU", name, _NEEDS)
     if name not in available:
         raise UserError(f"This CPU cannot run LMKILN_CPU={name}. Choose from: {', '.join(available)}.")
-    extras = ("avx512bf16",) if name == "avx512" and "avx512bf16" in _host_features() else ()
+    wanted = ("prfchw", "avx512bf16") if name == "avx512" else ("prfchw",)
+    extras = tuple(feature for feature in wanted if feature in _host_features())
     # Features, not a CPU model: a virtual machine may hide some of its model's instructions.
     return Target(name, "generic", _NEEDS[name] + extras)

@@ -199,6 +199,16 @@ def prefetch(typing: Any, pointer: Any, index: Any) -> Any:
 
 
 @intrinsic
+def prefetch_to_write(typing: Any, pointer: Any, index: Any) -> Any:
+    """Also takes the line away from another core that holds it."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        emit.prefetch(builder, _element(context, builder, signature, arguments), write=True)
+
+    return types.none(pointer, types.int64), generate
+
+
+@intrinsic
 def transpose(typing: Any, target: Any, target_stride: Any, source: Any, source_stride: Any) -> Any:
     """Copy a square of LANES by LANES floats, rows to columns."""
 
