@@ -1,15 +1,16 @@
 """Generation speed on a CPU, beside llama.cpp, OpenVINO GenAI, CTranslate2 and transformers.
 
-    python bench/inference.py [--models 5m smollm2 gpt2 granite qwen3-shaped gemma3-shaped ...] [--threads 2]
+    python bench/inference.py [--models 5m smollm2 gpt2 granite qwen3-shaped gemma3-shaped ...] [--runs 5]
 
-Every engine gets the same weights. Engines take turns, and each figure is the median of the rounds,
-with the range of their ratios.
+Every engine gets the same weights. A run goes through all models and rows. Within it, engines take turns for a few
+rounds, and its ratio is their median. The table at the end has the median and range of the runs.
 """
 
 import argparse
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import median
@@ -71,6 +72,7 @@ ROWS = {
     "prompt of 512": (1, 512, 1, "int8"),
     "decode, int4": (1, 4, 128, "int4"),
 }
+OWN_INT8 = "lmkiln's int8"
 
 
 def random_checkpoint(name):
@@ -106,16 +108,18 @@ def prepare(name, work):
     return source, files
 
 
-def start_engines(files, precision, options):
+def start_engines(files, precision, options, wanted):
     makers = {"lmkiln": (engines.lmkiln_engine, precision)}
     makers["llama.cpp"] = (engines.llama_cpp_engine, precision, False)
     makers["llama.cpp, flash"] = (engines.llama_cpp_engine, precision, True)
     if precision == "int8":
         makers |= {"OpenVINO": (engines.openvino_engine,), "CTranslate2": (engines.ctranslate2_engine,)}
         makers["transformers"] = (engines.transformers_engine,)
+    else:
+        makers[OWN_INT8] = (engines.lmkiln_engine, "int8")
     started = {}
     for name, (make, *arguments) in makers.items():
-        if name == "lmkiln" or any(peer.lower() in name.lower() for peer in options.peers):
+        if name.startswith("lmkiln") or (wanted(name) and any(peer in name.lower() for peer in options.peers)):
             engine = engines.Engine(make, files, options.threads, *arguments)
             if engine.problem:
                 print(f"  {name} does not run this model ({engine.problem})")
@@ -125,7 +129,7 @@ def start_engines(files, precision, options):
 
 
 def measure(started, row, spec, rounds):
-    """Each engine's tokens a second in each round. One at less than half the best peer's speed is timed only once."""
+    """Each engine's tokens a second in each round. One at less than half the best peer's speed is left out."""
     sequences, length, count, _ = ROWS[row]
     prompts = np.random.default_rng(0).integers(300, min(spec.vocab_size, 5000), (sequences, length)).tolist()
     speeds = {name: [] for name in started}
@@ -139,10 +143,9 @@ def measure(started, row, spec, rounds):
     for name, engine in started.items():
         engine.time([prompt[:64] for prompt in prompts], min(count, 4))
         run(name)
-    best_peer = max([speeds[name][0] for name in started if name != "lmkiln"], default=0)
-    contenders = [name for name in started if name == "lmkiln" or speeds[name][0] > best_peer / 2]
-    for name in contenders:
-        speeds[name].clear()
+    best_peer = max([speeds[name][0] for name in started if not name.startswith("lmkiln")], default=0)
+    contenders = [name for name in started if name.startswith("lmkiln") or speeds[name][0] > best_peer / 2]
+    speeds = {name: [] for name in contenders}
     for _ in range(rounds):
         for name in contenders:
             run(name)
@@ -150,18 +153,61 @@ def measure(started, row, spec, rounds):
 
 
 def share_of_limit(row, spec, speed, threads):
-    precision = ROWS[row][3]
-    entries = Packing(spec, precision).entries  # a model that gains by a draft of its head can pass the limit
-    matrices = {name: entry for name, entry in entries.items() if entry.bits and name != "draft.weight"}
+    """Of the memory's bandwidth for decoding, and of int8 arithmetic for a prompt. Attention does not count as work."""
+    entries = Packing(spec, ROWS[row][3]).entries
+    layers = [entry for name, entry in entries.items() if entry.bits and name not in ("head.weight", "draft.weight")]
     if row in ("decode", "decode, int4"):
-        size = sum(int(np.prod(entry.shape)) for entry in matrices.values())
-        limit = limits.bandwidth(size, threads)
-        return f"{size * speed / limit:.0%} of {limit / 1e9:.0f} GB/s"
+        size = sum(
+            int(np.prod(entry.shape)) for entry in [*layers, entries.get("draft.weight", entries["head.weight"])]
+        )
+        return size * speed / limits.bandwidth(size, threads)
     if row == "prompt of 512":
-        weights = sum(len(entry.rows) * len(entry.columns) for name, entry in matrices.items() if name != "head.weight")
-        limit = limits.int8_peak(threads)
-        return f"{2 * weights * speed / limit:.0%} of {limit / 1e12:.2f} TOP/s"
-    return ""
+        return 2 * sum(len(entry.rows) * len(entry.columns) for entry in layers) * speed / limits.int8_peak(threads)
+    return None
+
+
+def spread(values, form="{:.2f}", unit="x"):
+    return f"{form.format(median(values))}{unit} ({form.format(min(values))} to {form.format(max(values))})"
+
+
+def run_model(name, options, results):
+    """Add to `results`, by model, row and peer: our speed, the peer's, their ratio, and our share of the limit."""
+    source, files = prepare(name, options.work)
+    spec = open_checkpoint(source).spec
+    for precision in ("int8", "int4"):
+        rows = [row for row in options.rows if ROWS[row][3] == precision and sum(ROWS[row][1:3]) <= spec.context]
+        # A peer that was far behind on a row is not run there again.
+        known = {row: set(results[name, row]) for row in rows}
+
+        def wanted(peer, rows=rows, known=known):
+            return any(peer in known[row] or not known[row] for row in rows)
+
+        started = start_engines(files, precision, options, wanted) if rows else {}
+        for row in rows:
+            running = {peer: engine for peer, engine in started.items() if peer == "lmkiln" or wanted(peer, [row])}
+            speeds = measure(running, row, spec, options.rounds)
+            ours = speeds.pop("lmkiln")
+            share = share_of_limit(row, spec, median(ours), options.threads)
+            for peer, theirs in speeds.items():
+                results[name, row][peer].append((median(ours), median(theirs), median(np.divide(ours, theirs)), share))
+            others = ", ".join(f"{peer} {median(each):,.0f}" for peer, each in speeds.items())
+            limit = f", at {share:.0%} of the limit" if share else ""
+            print(f"{name}, {row}: {median(ours):,.0f}{limit}; {others}", flush=True)
+        for engine in started.values():
+            engine.close()
+
+
+def print_table(results):
+    print("\n| Model | Work | lmkiln | Fastest peer | Ratio | Share of the limit, % |\n|---|---|---|---|---|---|")
+    for (name, row), peers in results.items():
+        own = peers.pop(OWN_INT8, None)
+        fastest = sorted(peers.items(), key=lambda pair: -median(run[1] for run in pair[1]))[:1]
+        for peer, runs in fastest + [(OWN_INT8, own)] * bool(own):
+            ours, theirs, ratios, shares = zip(*runs, strict=True)
+            share = spread([100 * each for each in shares], "{:.0f}", "") if shares[0] else ""
+            print(
+                f"| {name} | {row} | {median(ours):,.0f} | {peer} {median(theirs):,.0f} | {spread(ratios)} | {share} |"
+            )
 
 
 def whole_command(source, threads):
@@ -209,36 +255,22 @@ def main():
     parser.add_argument("--peers", nargs="*", default=["llama.cpp", "openvino", "ctranslate2", "transformers"])
     parser.add_argument("--rows", nargs="*", default=list(ROWS), choices=list(ROWS))
     parser.add_argument("--threads", type=int, default=usable_cores())
+    parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--work", type=Path, default=Path("build/bench"), help="where the models' files are kept")
     options = parser.parse_args()
     print(f"{options.threads} threads, {current_target().name}; tokens a second")
+    results, start = defaultdict(lambda: defaultdict(list)), time.monotonic()
+    for run in range(options.runs):
+        print(f"\nRun {run + 1}, after {(time.monotonic() - start) / 60:.0f} minutes")
+        for name in options.models:
+            run_model(name, options, results)
+    print_table(results)
     for name in options.models:
         source, files = prepare(name, options.work)
-        spec = open_checkpoint(source).spec
-        print(f"\n{name}: {spec.num_parameters() / 1e6:.1f}M parameters", flush=True)
-        for precision in ("int8", "int4"):
-            rows = [row for row in options.rows if ROWS[row][3] == precision and sum(ROWS[row][1:3]) <= spec.context]
-            started = start_engines(files, precision, options) if rows else {}
-            for row in rows:
-                speeds = measure(started, row, spec, options.rounds)
-                rounds, peers = speeds.pop("lmkiln"), sorted(speeds.items(), key=lambda pair: -median(pair[1]))
-                ours, ratios = median(rounds), np.divide(rounds, peers[0][1]) if peers else []
-                ratio = f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})" if peers else ""
-                others = ", ".join(f"{peer} {median(each):,.0f}" for peer, each in peers)
-                print(
-                    f"  {row:16}{ours:9,.0f} {ratio:>7}  "
-                    f"{share_of_limit(row, spec, ours, options.threads):20} {others}",
-                    flush=True,
-                )
-            for engine in started.values():
-                engine.close()
-        wait, peak = whole_command(source, options.threads)
-        print(f"  whole command: first token after {wait:.2f} s, peak memory {peak / 1e6:.0f} MB")
-        print(
-            f"  two processes at once: the slower keeps {side_by_side(files, options.threads):.0%} of its speed",
-            flush=True,
-        )
+        (wait, peak), kept = whole_command(source, options.threads), side_by_side(files, options.threads)
+        print(f"{name}: first token after {wait:.2f} s, peak memory {peak / 1e6:.0f} MB; ", end="")
+        print(f"the slower of two processes keeps {kept:.0%} of its speed", flush=True)
 
 
 if __name__ == "__main__":

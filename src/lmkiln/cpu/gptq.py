@@ -15,6 +15,7 @@ from lmkiln.cpu.quantise import hadamard, in_panels, nearest_levels, quantised_p
 
 # Added to each mean square input, as a share of the median one: some thousands of tokens do not show every direction.
 _DAMPING = 0.07
+_FLOAT_ERROR = 1e-4  # and this share of itself, so that float32's rounding leaves the moments positive definite
 _CORRECTED = 0.5  # of the earlier matrices' errors, as far as this one can undo them; the rest is partly chance
 _ROWS = 1024  # rounded at a time
 # Values that a group's largest weight may be scaled to, of which the one with the least error is kept.
@@ -26,7 +27,8 @@ def fitted_panels(matrix: np.ndarray, bits: int, own: Reading, wanted: Reading) 
     """Panels that give, from this model's `own` inputs, what the matrix gives in the model that is `wanted`."""
     moments = own.inputs.T @ own.inputs
     squares = moments.diagonal()
-    moments[np.diag_indices_from(moments)] += _DAMPING * max(np.median(squares), 1e-6 * squares.max(), 1e-20)
+    usual = np.median(squares[squares > 0]) if squares.any() else 1.0
+    moments[np.diag_indices_from(moments)] += _DAMPING * usual + _FLOAT_ERROR * squares
     if own.onto is None or wanted.onto is None:
         missing = (own.inputs.T @ (wanted.inputs - own.inputs)) @ matrix.T
     else:

@@ -197,7 +197,12 @@ def linear(op: Linear, part: int, parts: int, thread: int, real: Real) -> None:
             if op.bits == FLOAT_BITS:
                 left = (inputs + row * (op.stride + LANES), op.stride + LANES, 1)
                 matmul(
-                    (results, PANEL), left, (view(weights, real), PANEL), (height, PANEL, op.stride), False, distance + 0
+                    (results, PANEL),
+                    left,
+                    (view(weights, real), PANEL),
+                    (height, PANEL, op.stride),
+                    False,
+                    distance + 0,
                 )
             else:
                 quantised, ahead = (view(inputs, "i8") + row * input_bytes, weights + (distance + number * portion))

@@ -98,7 +98,10 @@ class Program:
         """The floats that a thread needs for the most demanding instruction."""
         entries = self._packing.entries.values()
         widest = max(len(entry.columns) for entry in entries if entry.bits is not None and entry.columns is not None)
-        needs = [(self._max_rows + 8) * (widest + LANES + isa.PANEL), 20 * widest + self.spec.output_vocab_size // 8 + 1024]
+        needs = [
+            (self._max_rows + 8) * (widest + LANES + isa.PANEL),
+            20 * widest + self.spec.output_vocab_size // 8 + 1024,
+        ]
         for part in {block.mixer for block in self.spec.blocks if isinstance(block.mixer, DeltaNetSpec)}:
             needs.append(part.heads * matrix_size(part) + isa.STRIP_TOKENS * (unit_places(part).shape[1] + LANES))
         for attention in set(self.spec.attentions.values()):

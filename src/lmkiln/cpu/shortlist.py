@@ -11,7 +11,7 @@ import numpy as np
 from lmkiln.core.executor import Chunk
 from lmkiln.cpu.instructions import PANEL
 
-MOST_ROWS, _MOST_LOGITS = 4, 256  # in one step
+MOST_ROWS, _MOST_LOGITS = 6, 384  # in one step
 _PAYING_SHARE = 0.2  # of the head's tokens, which are slower to read here and there than in a row
 _RETRY_STEPS = 64
 _LEARNING_RATE = 0.1
