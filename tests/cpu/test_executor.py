@@ -173,6 +173,18 @@ def test_a_shortlist_holds_the_largest_logits_to_the_bit(preset, settings, monke
     assert drafted > 0.3
 
 
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_what_an_earlier_cache_left_in_memory_changes_nothing(precision):
+    spec = tiny_spec(context=200, heads=4, kv_heads=2)
+    executor, tokens = executor_for(spec, precision), random_tokens(spec, 131).tolist()
+    expected = read_in_pieces(executor, tokens, [1, 7, 30])
+    cache = executor.new_cache(len(tokens))
+    cache._blocks[:], address = 255, cache._blocks.ctypes.data  # NaN in every format
+    del cache
+    assert executor.new_cache(len(tokens))._blocks.ctypes.data == address
+    np.testing.assert_array_equal(read_in_pieces(executor, tokens, [1, 7, 30]), expected)
+
+
 def test_embeddings_can_stand_in_for_tokens_and_final_states_for_logits():
     spec = tiny_spec("bark", width=40, output_vocab_size=77)
     executor, tokens = executor_for(spec), random_tokens(spec, 9).tolist()

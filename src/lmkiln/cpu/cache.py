@@ -1,5 +1,7 @@
 """A sequence's memory, as the kernels lay it out."""
 
+import weakref
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,8 @@ from lmkiln.cpu.instructions import BLOCK, GROUP, STRIP, head_block_size
 from lmkiln.cpu.places import head_places, unit_places
 from lmkiln.jit.abi import LANES, aligned_zeros, round_up
 
+_SPARE_BYTES = 96 << 20
+
 
 def recent_rows(part: ConvSpec | DeltaNetSpec) -> int:
     return part.taps - 1 + MOST_UNSURE
@@ -19,6 +23,29 @@ def recent_rows(part: ConvSpec | DeltaNetSpec) -> int:
 
 def matrix_size(part: DeltaNetSpec) -> int:
     return round_up(part.key_size, LANES) * round_up(part.value_size, STRIP)
+
+
+class SpareBlocks:
+    """Memory of caches that are gone. Fresh pages would cost a batch of short replies up to a tenth of its time.
+
+    Any thread may keep some at any moment, as the garbage collector does, so there is no lock.
+    """
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[int, ...], list[np.ndarray]] = {}
+
+    def take(self, shape: tuple[int, int]) -> np.ndarray:
+        """With whatever it held: no kernel uses what lies past a sequence's end."""
+        try:
+            return self._kept[shape].pop()
+        except LookupError:
+            self._kept = {}  # other sizes are wanted now
+            return aligned_zeros(shape, np.uint8)
+
+    def keep(self, blocks: np.ndarray) -> None:
+        held = sum(prod(shape) * len(each) for shape, each in self._kept.copy().items())
+        if 0 < blocks.nbytes <= _SPARE_BYTES - held:
+            self._kept.setdefault(blocks.shape, []).append(blocks)
 
 
 class CacheLayout:
@@ -43,7 +70,7 @@ class CacheLayout:
             else:
                 self.offsets.append(self.block_size)
                 self.block_size += size
-        self._value_bytes = value_bytes
+        self._value_bytes, self.spare = value_bytes, SpareBlocks()
         # A step stores all of its rows before the first of them attends.
         self.ring_blocks = 1 - (1 - self.window - max_rows) // BLOCK
 
@@ -66,7 +93,9 @@ class CacheLayout:
 
 class CpuKVCache(KVCache):
     def __init__(self, layout: CacheLayout, capacity: int, shared: bool = False) -> None:
-        parts = [aligned_zeros((int(count), size), np.uint8) for count, size in layout.shapes(capacity, shared)]
+        first, *others = layout.shapes(capacity, shared)
+        parts = [layout.spare.take(first), *(aligned_zeros((int(count), size), np.uint8) for count, size in others)]
+        weakref.finalize(self, layout.spare.keep, parts[0])
         self.layout, (self._blocks, self._ring, self._recurrent) = layout, parts
         wraps = bool(layout.window) and len(self._ring) < len(self._blocks)
         super().__init__(capacity, sum(part.nbytes for part in parts), wraps or bool(layout.state_size))

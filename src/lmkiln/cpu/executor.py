@@ -121,7 +121,7 @@ class CpuExecutor:
         return sum(count * size for count, size in self._layout.shapes(capacity))
 
     def release_memory(self) -> None:
-        """Each cache has its own memory, which goes with it."""
+        """Each cache has its own memory, which goes with it unless it is kept among the `SpareBlocks`."""
 
     def embeddings(self, tokens: Sequence[int]) -> np.ndarray:
         check_chunk(self.spec, Chunk(tokens, None, 0), whole=False)
