@@ -128,8 +128,11 @@ def start_engines(files, precision, options, wanted):
     return started
 
 
-def measure(started, row, spec, rounds):
-    """Each engine's tokens a second in each round. One at less than half the best peer's speed is left out."""
+def measure(started, row, spec, options):
+    """Each engine's tokens a second in each round. One at less than half the best peer's speed is left out.
+
+    Also lmkiln's share of the limit, which is measured right after each of its turns.
+    """
     sequences, length, count, _ = ROWS[row]
     prompts = np.random.default_rng(0).integers(300, min(spec.vocab_size, 5000), (sequences, length)).tolist()
     speeds = {name: [] for name in started}
@@ -146,10 +149,13 @@ def measure(started, row, spec, rounds):
     best_peer = max([speeds[name][0] for name in started if not name.startswith("lmkiln")], default=0)
     contenders = [name for name in started if name.startswith("lmkiln") or speeds[name][0] > best_peer / 2]
     speeds = {name: [] for name in contenders}
-    for _ in range(rounds):
+    shares = []
+    for _ in range(options.rounds):
         for name in contenders:
             run(name)
-    return speeds
+            if name == "lmkiln":
+                shares.append(share_of_limit(row, spec, speeds[name][-1], options.threads))
+    return speeds, shares[0] and median(shares)
 
 
 def share_of_limit(row, spec, speed, threads):
@@ -185,9 +191,8 @@ def run_model(name, options, results):
         started = start_engines(files, precision, options, wanted) if rows else {}
         for row in rows:
             running = {peer: engine for peer, engine in started.items() if peer == "lmkiln" or wanted(peer, [row])}
-            speeds = measure(running, row, spec, options.rounds)
+            speeds, share = measure(running, row, spec, options)
             ours = speeds.pop("lmkiln")
-            share = share_of_limit(row, spec, median(ours), options.threads)
             for peer, theirs in speeds.items():
                 results[name, row][peer].append((median(ours), median(theirs), median(np.divide(ours, theirs)), share))
             others = ", ".join(f"{peer} {median(each):,.0f}" for peer, each in speeds.items())
