@@ -5,6 +5,7 @@ and calls `first()` when the first token is there. Prefix caches are off.
 """
 
 import ctypes
+import json
 import multiprocessing
 import time
 
@@ -118,6 +119,9 @@ def ctranslate2_engine(files, threads):
     folder = files["hf"].with_name("ctranslate2")
     if not folder.exists():
         ctranslate2.converters.TransformersConverter(str(files["hf"])).convert(str(folder), quantization="int8")
+    config = json.loads((folder / "config.json").read_text())  # it wants names for special tokens that a model lacks
+    names = {name: config.get(name) or "" for name in ("bos_token", "eos_token", "unk_token")}
+    (folder / "config.json").write_text(json.dumps(config | names))
     generator = ctranslate2.Generator(str(folder), compute_type="int8", intra_threads=threads)
     tokenizer = tokenizers.Tokenizer.from_file(str(files["hf"] / "tokenizer.json"))
 

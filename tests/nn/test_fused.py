@@ -6,9 +6,12 @@ from helpers import random_model, random_tokens, specs, tiny_spec
 from hypothesis import given
 from hypothesis import strategies as st
 
+import lmkiln
+from lmkiln.jit.target import available_targets
 from lmkiln.nn import ops
 from lmkiln.nn.context import Context
 from lmkiln.nn.fused import team
+from lmkiln.nn.fused.int16 import Int16Ops
 from lmkiln.nn.fused.ops import FusedOps
 
 
@@ -52,6 +55,48 @@ def test_bfloat16_stays_near_float32(preset):
     actual = loss_and_gradients(model, FusedOps(torch.bfloat16), tokens, targets, dtype=torch.bfloat16)
     assert actual[0] == pytest.approx(expected[0], rel=2e-3)
     assert_same_gradients(actual[1], expected[1], 0.05)
+
+
+@pytest.fixture
+def int16(monkeypatch):
+    if "avx2" not in available_targets():
+        pytest.skip("needs AVX2")
+    monkeypatch.setenv("LMKILN_CPU", "avx2")
+    return Int16Ops()
+
+
+@pytest.mark.parametrize("shape", [(1, 16, 16), (49, 2176, 64), (200, 32, 48), (48, 1024, 400), (5, 7, 9), (0, 16, 16)])
+def test_an_int16_product_is_near_for_rows_and_columns_of_any_size(int16, shape):
+    (rows, depth, columns), random = shape, torch.Generator().manual_seed(0)
+    left = torch.randn(rows, depth, generator=random) * torch.logspace(-9, 5, rows)[:, None]
+    right = torch.randn(depth, columns, generator=random) * torch.logspace(-6, 6, columns)
+    right[:, 0], right[:, 1] = 0, left[-1] if rows else 1  # the smallest and the largest sum
+    expected, lengths = left.double() @ right.double(), left.norm(dim=1, keepdim=True) * right.norm(dim=0)
+    for first, second in [(left, right), (left.T.contiguous().T, right.T.contiguous().T)]:
+        assert ((int16.product(first, second) - expected).abs() <= 1e-4 * lengths).all()
+
+
+@pytest.mark.parametrize("preset", ["kiln", "gated", "gpt2"])
+def test_int16_products_stay_near_float32(int16, preset):
+    spec = tiny_spec(preset)
+    model, tokens, targets = (random_model(spec), random_tokens(spec, 9, 32), random_tokens(spec, 9, 32, seed=1))
+    expected = loss_and_gradients(model, ops.PLAIN, tokens, targets)
+    actual = loss_and_gradients(model, int16, tokens, targets)
+    assert actual[0] == pytest.approx(expected[0], rel=1e-4) and actual[0] != expected[0]
+    assert_same_gradients(actual[1], expected[1], 0.005)
+
+
+def test_on_avx2_a_run_takes_int16_unless_a_precision_is_named(int16, tmp_path):
+    (tmp_path / "text.txt").write_text(" ".join(f"{number} and {number * 7 % 31}." for number in range(3000)))
+    records = [
+        lmkiln.train(
+            tmp_path / "text.txt", tmp_path / str(number), steps=20, device="cpu", **more
+        ).checkpoint.manifest.training
+        for number, more in enumerate([{}, {"train": {"precision": "f32"}}])
+    ]
+    assert [each["settings"]["products"] for each in records] == ["int16", "float"]
+    first, second = (each["result"]["val_loss"] for each in records)
+    assert first != second and first == pytest.approx(second, rel=0.02)
 
 
 def test_a_thread_pool_gives_the_same_bits_as_openmp(monkeypatch):

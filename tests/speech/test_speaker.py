@@ -62,6 +62,11 @@ def test_biased_models_load_and_a_likely_end_stops_the_text(tmp_path):
     assert speech.codes[0].semantic.tolist() == meaning.tolist() and len(meaning) < 768
 
 
+def test_the_stage_that_can_sample_itself_is_fitted_to_int4(saved, brief):
+    speech = lmkiln.speak("Hello.", seed=3, model=saved[1] / "transformers", precision="int4")
+    assert len(speech.samples) and np.isfinite(speech.samples).all()
+
+
 def test_long_text_keeps_the_voice_of_its_first_piece_and_a_seed_repeats(saved, brief, cli, tmp_path, monkeypatch):
     voices, semantic, text = [], stages.semantic, "This sentence is about as long as most are. " * 9
     monkeypatch.setattr(stages, "semantic", lambda *arguments: voices.append(arguments[2]) or semantic(*arguments))

@@ -21,7 +21,21 @@ from lmkiln.cpu.instructions import (
     Attention,
 )
 from lmkiln.jit.abi import F32, I64, LANES, Real, Vector
-from lmkiln.jit.maths import LOWEST, clear, copy, dot, exp, fetch, nearest, prepare_head, rough_exp2, share, sigmoid
+from lmkiln.jit.maths import (
+    FULL_LENGTH,
+    LOWEST,
+    clear,
+    copy,
+    exp,
+    fetch,
+    nearest,
+    prepare_head,
+    rough_exp2,
+    share,
+    sigmoid,
+    to_full_length,
+    to_shorts,
+)
 from lmkiln.jit.matmul import matmul
 from lmkiln.jit.vector import (
     absolute,
@@ -30,7 +44,6 @@ from lmkiln.jit.vector import (
     given,
     holds,
     inlined,
-    inverse_root,
     item_size,
     kernel,
     largest,
@@ -45,9 +58,7 @@ from lmkiln.jit.vector import (
     where,
 )
 
-# No sum can overflow int32: a query and a key have this length, and BLOCK weights up to it meet smaller values.
-_FULL = 32_000.0
-_FULL_VALUE = 1023.0
+_FULL_VALUE = 1023.0  # so that BLOCK weights of up to FULL_LENGTH cannot overflow int32
 
 
 @inlined
@@ -80,20 +91,6 @@ def _seen(op: Attention, fields: I64) -> tuple[int, int]:
 
 
 @inlined
-def _to_shorts(target: F32, source: F32, count: int, factor: float) -> None:
-    for index in range(0, count, LANES):
-        store(view(target, "i16"), index, nearest(load(source, index), factor))
-
-
-@inlined
-def _to_full_length(head: F32, size: int) -> float:
-    """Turn a query or key into int16 in place, and return its scale."""
-    factor = _FULL * inverse_root(dot(head, head, size) + 1e-30)
-    _to_shorts(head, head, size, factor)
-    return 1 / factor
-
-
-@inlined
 def _block(op: Attention, row: int, kv_head: int, block: int, cached: Real) -> tuple[Real, Real, F32]:
     """The keys, values and scales in one block of a row's cache."""
     size = 2 if holds(cached, "i32") else item_size(cached)
@@ -121,12 +118,12 @@ def _store(op: Attention, row: int, kv_head: int, key: F32, cached: Real) -> Non
         for index in range(0, size, LANES):
             store(values, slot * size + index, load(value, index) * value_factor)
         return
-    scales[slot] = _to_full_length(key, size)
+    scales[slot] = to_full_length(key, key, size)
     for index in range(size >> 1):
         keys[index * BLOCK + slot] = view(key, cached)[index]
     peak = _peak(value, size)
     scales[BLOCK + slot] = peak / _FULL_VALUE
-    _to_shorts(key, value, size, _FULL_VALUE / peak)
+    to_shorts(key, value, size, _FULL_VALUE / peak)
     pairs = view(values + (slot >> 1) * size, "i16") + (slot & 1)
     for index in range(size):  # one at a time, since another thread may be writing the other halves
         pairs[2 * index] = view(key, "i16")[index]
@@ -147,12 +144,12 @@ def _weigh_block(scores: F32, value_scales: F32, peak: float) -> Vector:
     first, second = first * load(value_scales, 0), second * load(value_scales, LANES)
     third, fourth = third * load(value_scales, 2 * LANES), fourth * load(value_scales, 3 * LANES)
     highest = largest(maximum(maximum(maximum(first, second), maximum(third, fourth)), 1e-30))
-    shorts, factor = view(scores, "i16"), _FULL / highest
+    shorts, factor = view(scores, "i16"), FULL_LENGTH / highest
     store(shorts, 0, nearest(first, factor))
     store(shorts, LANES, nearest(second, factor))
     store(shorts, 2 * LANES, nearest(third, factor))
     store(shorts, 3 * LANES, nearest(fourth, factor))
-    scores[BLOCK >> 1] = highest * (1 / _FULL)
+    scores[BLOCK >> 1] = highest * (1 / FULL_LENGTH)
     return sums
 
 
@@ -187,8 +184,8 @@ def _softmax(scores: F32, count: int, longest: int, scales: tuple[F32, F32], cac
             store(scores, index, weights)
         if paired:
             size, highest = min(BLOCK, longest - start), largest(peaks)
-            _to_shorts(scores + start, scores + start, size, _FULL / highest)
-            scores[start + (size + 1 >> 1)] = highest * (1 / _FULL)
+            to_shorts(scores + start, scores + start, size, FULL_LENGTH / highest)
+            scores[start + (size + 1 >> 1)] = highest * (1 / FULL_LENGTH)
     return 1 / total(sums)
 
 
@@ -216,7 +213,7 @@ def _attend(op: Attention, row: int, rows: int, kv_head: int, queries: F32, cach
             query = queries + (token * group + head) * size
             _prepare(op, query, row + token, kv_head * group + head, op.q_gain, op.scale)
             if halving:
-                query[size >> 1] = _to_full_length(query, size)
+                query[size >> 1] = to_full_length(query, query, size)
     for block in blocks:
         low, high = max(first, block * BLOCK), min(first + padded, (block + 1) * BLOCK)
         keys, _, scales = _block(op, row, kv_head, block, cached)

@@ -18,7 +18,8 @@ def own_samples(executor: Executor, tokenizer: Tokenizer) -> list[list[int]]:
     spec, random = executor.spec, np.random.default_rng(0)
     count, length = _TEXTS if spec.num_parameters() > _SMALL_MODEL else _TOGETHER, min(_LENGTH, spec.context)
     firsts = random.integers(min(_COMMON_TOKENS, spec.vocab_size), size=count).tolist()
-    texts = [[tokenizer.start if number % 2 or tokenizer.frame[0] else first] for number, first in enumerate(firsts)]
+    opening = tokenizer.start % spec.vocab_size  # a stage of Bark has other tokens than its tokenizer's
+    texts = [[opening if number % 2 or tokenizer.frame[0] else first] for number, first in enumerate(firsts)]
     sampler = Sampler(Workspace(spec.vocab_size), Sampling(temperature=1.0, top_k=0), 0, ())
     with progress_bar("Sampling") as update:
         for start in range(0, count, _TOGETHER):

@@ -24,6 +24,7 @@ from lmkiln.jit.vector import (
 )
 
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float32's lowest bits
+FULL_LENGTH = 32_000.0  # of two vectors of int16, whose dot product then cannot overflow int32
 LOWEST = -3.0e38  # stands for minus infinity, but can be subtracted from itself
 
 
@@ -89,6 +90,20 @@ def dot(first: Real, second: Real, count: int) -> float:
     for index in range(0, count, LANES):
         sums = fma(load(first, index), load(second, index), sums)
     return total(sums)
+
+
+@inlined
+def to_shorts(target: F32, source: F32, count: int, factor: float) -> None:
+    for index in range(0, count, LANES):
+        store(view(target, "i16"), index, nearest(load(source, index), factor))
+
+
+@inlined
+def to_full_length(target: F32, source: F32, size: int) -> float:
+    """Turn a row into int16 of FULL_LENGTH, in place if need be, and return its scale."""
+    factor = FULL_LENGTH * inverse_root(dot(source, source, size) + 1e-30)
+    to_shorts(target, source, size, factor)
+    return 1 / factor
 
 
 @inlined

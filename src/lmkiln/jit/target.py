@@ -40,6 +40,11 @@ class Target(NamedTuple):
         """Whether products of bytes are summed in int16."""
         return self.name == "avx2"
 
+    @property
+    def gains_by_int16(self) -> bool:
+        """Whether training's products are faster in int16 than in torch's float32."""
+        return self.name in ("avx2", "avxvnni")
+
     def machine(self) -> Any:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()

@@ -18,6 +18,11 @@ from lmkiln.nn.recurrent import Conv, DeltaNet
 Parts = Mapping[str, Callable[..., nn.Module]]  # a plug-in's classes for "attention", "mlp", "norm" and "residual"
 
 
+class Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return ops.current().linear(input, self.weight, self.bias)
+
+
 class Gain(nn.Module):
     """The learned scale of a norm."""
 
@@ -42,10 +47,10 @@ class Attention(nn.Module):
         self.spec, self.layer = spec, layer
         self.shape = shape = spec.attentions[layer]
         self._rotary = None if shape.rotary is None else spec.rotaries.index(shape.rotary)
-        self.qkv = nn.Linear(spec.width, sum(shape.qkv_widths), bias=shape.qkv_bias)
+        self.qkv = Linear(spec.width, sum(shape.qkv_widths), bias=shape.qkv_bias)
         if shape.qk_norm:
             self.q_norm, self.k_norm = Gain(shape.head_size), Gain(shape.head_size)
-        self.out = nn.Linear(shape.qkv_widths[0], spec.width, bias=shape.out_bias)
+        self.out = Linear(shape.qkv_widths[0], spec.width, bias=shape.out_bias)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         gains = (self.q_norm.weight, self.k_norm.weight) if self.shape.qk_norm else None
@@ -66,8 +71,8 @@ class MLP(nn.Module):
         super().__init__()
         shape = spec.blocks[layer].mlp
         self.kind = shape.activation
-        self.up = nn.Linear(spec.width, shape.up_width, bias=shape.bias)
-        self.down = nn.Linear(shape.width, spec.width, bias=shape.bias)
+        self.up = Linear(spec.width, shape.up_width, bias=shape.bias)
+        self.down = Linear(shape.width, spec.width, bias=shape.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         output: Tensor = self.down(ops.current().activate(self.up(x), self.kind))

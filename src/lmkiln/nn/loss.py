@@ -50,13 +50,15 @@ class _HeadLoss(torch.autograd.Function):
         chunks = -(-len(hidden) // max(_FROZEN_CHUNK_ROWS if frozen else _MIN_CHUNK_ROWS, budget // classes)) or 1
         losses, hidden_gradients = [], []
         for rows, wanted in zip(hidden.to(dtype).chunk(chunks), targets.chunk(chunks), strict=True):
-            logits = head.times(rows).to(dtype) if frozen else rows @ weight.T
+            logits = head.times(rows).to(dtype) if frozen else backend.product(rows, weight.T)
             logits = F.pad(logits, (0, padding)) if frozen and padding else logits
             losses.append(backend.logit_gradients(logits, wanted, classes, smoothing))
             if learning:
-                hidden_gradients.append(head.times(logits[:, :classes], True) if frozen else logits @ weight)
+                hidden_gradients.append(
+                    head.times(logits[:, :classes], True) if frozen else backend.product(logits, weight)
+                )
             if head_gradient is not None:
-                head_gradient += (logits.T @ rows)[:classes]
+                head_gradient += backend.product(logits.T, rows)[:classes]
         ctx.save_for_backward(torch.cat(hidden_gradients) if learning else None, head_gradient)
         objective, plain = (row.sum() if summed else row.clone() for row in torch.cat(losses, dim=1))
         ctx.mark_non_differentiable(plain)

@@ -1,4 +1,4 @@
-"""The model's arithmetic between its matrix products, in plain PyTorch.
+"""The model's arithmetic, in plain PyTorch.
 
 This is the definition. For training on a CPU, `using` swaps in a subclass with fused kernels.
 """
@@ -26,6 +26,13 @@ class Ops:
 
     def seed_dropout(self, seed: int, first_sequence: int) -> None:
         """Fix the next pass's dropout, for the rows of a batch from this one on. Here torch's generator does."""
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(x, weight, bias)
+
+    def product(self, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Of two matrices, where no gradient is needed."""
+        return left @ right if bias is None else torch.addmm(bias, left, right)
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, centered: bool, eps: float) -> Tensor:
         if centered:

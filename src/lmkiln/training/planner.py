@@ -25,12 +25,16 @@ if TYPE_CHECKING:
 
 # (layers, width), each about half as large again as the one before.
 _LADDER = (
-    *((1, 64), (1, 128), (2, 128), (3, 128), (4, 128), (3, 192), (4, 192), (6, 192), (5, 256), (8, 256)),
-    *((6, 384), (9, 384), (8, 512), (12, 512), (12, 640), (12, 768), (18, 768), (16, 1024), (24, 1024)),
+    *((1, 64), (2, 64), (2, 96), (2, 128), (3, 128), (4, 128), (3, 192), (4, 192), (6, 192), (5, 256)),
+    *((8, 256), (6, 384), (9, 384), (8, 512), (12, 512), (12, 640), (12, 768), (18, 768), (16, 1024), (24, 1024)),
 )
 _START_SECONDS = 3.5  # for importing torch and preparing a small corpus
 _COMPILE_SECONDS = 45.0  # about what torch.compile takes the first time
-_SHARE_OF_PEAK = {"cpu": 0.55, "gpu": 0.25}  # that a step's arithmetic reaches, of a plain matrix product's speed
+_SHARE_OF_PEAK = {
+    "cpu": 0.55,
+    "int16": 0.85,
+    "gpu": 0.25,
+}  # that a step's arithmetic reaches, of a plain matrix product's speed
 _MUON_LR = 0.015
 # For a LoRA run that cannot read its data once; chosen with bench/lora.py. The second of each is for a narrow job.
 _LORA_RATES, _ADAPTED_SHARES = (6e-4, 3e-3), (2 / 3, 1 / 2)
@@ -81,7 +85,8 @@ class Planner:
         if not self._is_pretrained(spec):
             flops += 10 * _body_size(spec) * spec.width  # Muon
         if machine.device == "cpu":  # the second term is Python's time for each layer
-            seconds = flops / (_SHARE_OF_PEAK["cpu"] * machine.peak_flops) + 0.0007 * spec.layers
+            share = _SHARE_OF_PEAK["int16" if self._takes_int16(spec) else "cpu"]
+            seconds = flops / (share * machine.peak_flops) + 0.0007 * spec.layers
         else:  # a small model's step is bound by launching kernels
             seconds = max(flops / (_SHARE_OF_PEAK["gpu"] * machine.peak_flops), 0.0015 * spec.layers + 0.004)
         starting = _START_SECONDS + (_COMPILE_SECONDS if self.train.get("compile") else 0)
@@ -106,6 +111,11 @@ class Planner:
         plain = self.has_plugin or self.train.get("compile") or self.machine.precision == "f16"
         plain = plain or not self.lora or self.machine.device != "cpu"
         return not plain and spec.num_parameters() > PRETRAINED_SIZE and current_target().name != "generic"
+
+    def _takes_int16(self, spec: Spec) -> bool:
+        """Not if the user named a precision, nor for a pretrained model, whose huge activations drown the rest."""
+        plain = self.machine.device != "cpu" or self.train.get("compile") or "precision" in self.train
+        return not plain and not self._is_pretrained(spec) and current_target().gains_by_int16
 
     def spec(self, data_bytes: int, tokenizer: Tokenizer, kept: Sequence[str] = (), **defaults: Any) -> Spec:
         """The base's architecture, or a new one with these defaults. Of what follows pooling, only `kept` stays."""
@@ -220,6 +230,7 @@ class Planner:
                 "weight_decay": round(min(5.0, 1 / (_MUON_LR * memory)), 4),
                 "warmup_steps": min(100 if adamw else 10, steps // 10),
                 "noise": round(min(0.3, 0.05 * max(0.0, log2(epochs / 1.5))), 3),
+                "products": "int16" if self._takes_int16(spec) else "float",
                 "short_start": length >= 128 and not tuning and not self.train.get("compile"),
             }
         chosen |= ({} if tuning else dict(get_preset(self.preset).train)) | defaults | dict(self.train)

@@ -40,6 +40,7 @@ class TrainSettings(BaseModel):
     beta: Annotated[float, Field(gt=0)] = 0.1  # DPO's: the higher, the nearer the model stays to its base
     workers: Annotated[int, Field(ge=1, le=256)] = 1  # CPU threads that each take a share of the batch
     precision: Literal["f32", "bf16", "f16"] = "f32"
+    products: Literal["float", "int16"] = "float"  # int16 is for float32 on a CPU with no more than AVX2
     compile: bool = False
     optimizer: Literal["muon", "adamw"] = "muon"
     lr: Rate = 0.015  # of the layers' matrices

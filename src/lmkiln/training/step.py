@@ -18,8 +18,10 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from lmkiln.jit.target import current_target
 from lmkiln.nn import ops
 from lmkiln.nn.devices import DTYPES, autocast, compiled
+from lmkiln.nn.fused.int16 import Int16Ops
 from lmkiln.nn.fused.ops import FusedOps, fully_fused
 from lmkiln.training.data.batches import Batch
 from lmkiln.training.distributed import World
@@ -48,7 +50,7 @@ class StepRunner:
         self._threads_each = max(1, threads // workers)
         self._replicas = [objective, *(_replicate(objective) for _ in range(workers - 1))]
         self._groups = make_groups(self._replicas, settings)
-        self._fused = [FusedOps(DTYPES[settings.precision]) for _ in range(workers) if self._fusing]
+        self._fused = [_fused_ops(settings) for _ in range(workers) if self._fusing]
         self._modules: list[Any] = list(self._replicas)
         if settings.compile:
             objective.forward = compiled(objective.forward, device)
@@ -244,6 +246,13 @@ class StepRunner:
         for group in (group for groups in self._groups for group in groups):
             state |= group.state()
         return state | {"loss_scale": self._loss_scale}
+
+
+def _fused_ops(settings: TrainSettings) -> FusedOps:
+    """A run that began in int16 may go on where that is no gain."""
+    if settings.products == "int16" and settings.precision == "f32" and current_target().gains_by_int16:
+        return Int16Ops()
+    return FusedOps(DTYPES[settings.precision])
 
 
 def _replicate(objective: Objective) -> Objective:

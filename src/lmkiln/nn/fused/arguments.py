@@ -10,6 +10,7 @@ from typing import NamedTuple
 from lmkiln.jit.abi import F32, I32, I64, Real
 
 QUERY_BLOCK = 32  # queries whose scores are held at a time, so that they stay in a core's cache
+PRODUCT_ROWS = 48  # in a task of a product
 DROPOUT_STRIDE = 0x9E3779B1  # between the hash inputs of neighbouring elements
 
 
@@ -76,6 +77,30 @@ class Loss(NamedTuple):
     targets: I64
     losses: F32  # (2, rows)
     scratch: F32  # (threads, width)
+
+
+class Strips(NamedTuple):
+    """Prepares the right operand of a Product."""
+
+    depth: int
+    columns: int
+    matrix: F32
+    strips: I32  # for each vector of columns, (depth / 2, LANES) pairs of int16
+    strip_size: int
+    scales: F32  # (2, columns): the scales, then their inverses
+
+
+class Product(NamedTuple):
+    rows: int
+    depth: int
+    columns: int
+    left: F32
+    strips: I32
+    strip_size: int
+    scales: F32
+    bias: F32
+    output: F32
+    scratch: F32  # (threads, PRODUCT_ROWS, depth / 2 + LANES)
 
 
 class Attention(NamedTuple):

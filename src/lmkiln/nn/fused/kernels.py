@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 
+from lmkiln.jit.emit import TARGET
 from lmkiln.jit.tasks import team_member
 from lmkiln.jit.vector import decoder
-from lmkiln.nn.fused import arguments, attention_kernels, row_kernels
+from lmkiln.nn.fused import arguments, attention_kernels, product_kernels, row_kernels
 
 
 def entry_points(real: str) -> dict[str, Callable[[int], int]]:
@@ -16,4 +17,6 @@ def entry_points(real: str) -> dict[str, Callable[[int], int]]:
         arguments.Loss: row_kernels.loss,
         arguments.Attention: attention_kernels.attention,
     }
+    if real == "f32" and TARGET.gains_by_int16:
+        kernels |= {arguments.Strips: product_kernels.strips, arguments.Product: product_kernels.product}
     return {kind.__name__: team_member(work, decoder(kind, real)) for kind, work in kernels.items()}

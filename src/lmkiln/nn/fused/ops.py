@@ -36,7 +36,7 @@ class _Kernel(torch.autograd.Function):
         return None, *ctx.run_backward(gradient.contiguous(), *ctx.saved_tensors)
 
 
-def _apply(forward: Forward, *inputs: Tensor | None) -> Tensor:
+def apply(forward: Forward, *inputs: Tensor | None) -> Tensor:
     output: Tensor = _Kernel.apply(forward, *inputs)  # type: ignore[no-untyped-call]
     return output
 
@@ -104,7 +104,7 @@ class FusedOps(Ops):
             weight_gradient, bias_gradient = sums.sum(0)
             return inner, weight_gradient, None if bias is None else bias_gradient
 
-        return _apply(forward, x.float(), weight, bias)
+        return apply(forward, x.float(), weight, bias)
 
     def activate(self, x: Tensor, kind: str) -> Tensor:
         width = x.shape[-1] // (2 if kind in GATE_FUNCTIONS else 1)
@@ -122,7 +122,7 @@ class FusedOps(Ops):
             self._run(arguments.Activation(rows, width, ACTIVATIONS[kind], x, inner, gradient), tasks)
             return (inner,)
 
-        return _apply(forward, x.to(self.dtype))
+        return apply(forward, x.to(self.dtype))
 
     def add(self, stream: Tensor | None, update: Tensor, dropout: float) -> Tensor:
         if update.shape[-1] % LANES or (stream is not None and stream.shape != update.shape):
@@ -142,7 +142,7 @@ class FusedOps(Ops):
             self._run(arguments.Add(*settings, inner, gradient=gradient), tasks)
             return gradient if streamed else None, inner
 
-        return _apply(forward, None if stream is None else stream.float(), update.to(self.dtype))
+        return apply(forward, None if stream is None else stream.float(), update.to(self.dtype))
 
     def mix(
         self,
@@ -176,7 +176,7 @@ class FusedOps(Ops):
             return (probes.sum(0) if shared else probes, base_gradient, gates.sum(0, True) if gated else None, *inner)
 
         gated = gate is not None
-        return _apply(
+        return apply(
             forward, probe.float(), None if base is None else base.float(), gate, *(each.float() for each in sources)
         )
 
@@ -251,7 +251,7 @@ class FusedOps(Ops):
             run(kept[:3], kept[3:], (gradient, inner, sums))
             return inner, *(sums.sum(0) if qk_gains else (None, None))
 
-        return _apply(forward, qkv.to(self.dtype), *(qk_gains or (None, None)))
+        return apply(forward, qkv.to(self.dtype), *(qk_gains or (None, None)))
 
     def logit_gradients(self, logits: Tensor, targets: Tensor, classes: int, smoothing: float) -> Tensor:
         assert logits.dtype == self.dtype and logits.is_contiguous()
