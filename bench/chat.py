@@ -89,22 +89,26 @@ def main():
         source, files = prepare(name, options.work)
         model = lmkiln.load(source)
         chats = model.tokenizer.special_tokens.chat_template
-        prompts = (model.maker.chat_prompt(text, {}) if chats else model.tokenizer.encode(text) for text in texts)
+        prompts = (
+            model.maker.chat_prompt(text, {}).tokens if chats else model.tokenizer.encode(text) for text in texts
+        )
         with ExitStack() as stack:
             ours = partial(over_http, stack.enter_context(started(sys.executable, "-m", "lmkiln", "serve", source)))
             command = (options.llama_server, "-m", files["int8"], "-np", 1, "-c", 1024, "-t", usable_cores())
-            settings = {f"llama.cpp, {words}": f"-fa off {flags}" for words, flags in LLAMA_GUESSES.items()}
+            settings = {f"llama.cpp, {words}": f"-fa on {flags}" for words, flags in LLAMA_GUESSES.items()}
             peers = {
                 peer: partial(over_http, stack.enter_context(started(*command, *flags.split())))
-                for peer, flags in (settings | {"llama.cpp, flash attention": "-fa on"}).items()
+                for peer, flags in (settings | {"llama.cpp, no flash attention": "-fa off"}).items()
             }
-            with suppress(RuntimeError):  # it does not read every family's GGUF
+            with suppress(RuntimeError, IndexError):  # it does not read every family's GGUF
                 peers |= {"OpenVINO": openvino_peer(files["int8"], False)}
                 peers |= {"OpenVINO, prompt lookup": openvino_peer(files["int8"], True)}
             speeds([ours, *peers.values()], [[300]], 0)
             for temperature in (0, 0.8):
                 batches = [[next(prompts) for _ in range(PROMPTS)] for _ in range(options.runs + 1)]
-                trial = dict(zip(peers, speeds(peers.values(), batches.pop()[::2], temperature).round(), strict=True))
+                trial = dict(
+                    zip(peers, speeds(peers.values(), batches.pop()[::2], temperature).round().tolist(), strict=True)
+                )
                 print(trial, file=sys.stderr)
                 best = max(trial, key=trial.get)
                 own, theirs = np.transpose([speeds([ours, peers[best]], batch, temperature) for batch in batches])
