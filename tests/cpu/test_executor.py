@@ -40,7 +40,7 @@ def int4_weights(spec):
             runs = groups[..., 2 * PANEL :].reshape(*groups.shape[:2], GROUP // 4, PANEL // 2, 4)
             levels = np.array(LEVELS)[np.concatenate([runs & 15, runs >> 4], axis=3)] * scales[:, :, None, :, None]
             rotated = levels.transpose(0, 3, 1, 2, 4).reshape(len(entry.rows), -1, GROUP)
-            padded = (rotated @ hadamard(GROUP)).reshape(len(entry.rows), -1)
+            padded = (rotated @ hadamard(GROUP)).reshape(len(entry.rows), -1) / packing._factor(name)
             rows, columns = entry.rows >= 0, entry.columns >= 0
             weights[name][np.ix_(entry.rows[rows], entry.columns[columns])] = padded[np.ix_(rows, columns)]
     return weights
@@ -78,9 +78,11 @@ def test_float32_gives_the_torch_logits_for_any_architecture(spec, length, sizes
 @given(specs(widths=st.integers(24, 150)), st.sampled_from([("int8", 0.07), ("bf16", 0.04), ("int4", 0.07)]))
 @settings(max_examples=80)
 def test_lower_precisions_stay_near_for_any_architecture(spec, case):
+    # With two tokens, all logits may happen to be near zero, and an error relative to them would mean nothing.
+    spec = spec.replace(vocab_size=spec.vocab_size + 64, output_vocab_size=spec.output_vocab_size + 64)
     (precision, tolerance), tokens = case, random_tokens(spec, 67).tolist()
     actual = executor_for(spec, precision).run([Chunk(tokens, None, len(tokens))], hidden=not spec.causal)
-    tolerance *= 1.5 if "deltanet" in spec.mixers else 1  # products of three projections add up their rounding
+    tolerance *= 1.5 if "deltanet" in spec.mixers else 1  # it norms a product of three rounded projections
     assert relative_error(actual, true_logits(spec, tokens, precision)) < tolerance
 
 
