@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 _STEP_ROWS = 512  # enough for a prompt's products to be bound by arithmetic; the work buffers grow with it
 _FINE_ROWS = 64  # for each thread: from here on, a step is worth sharing out in smaller parts
 _CACHED_PARAMETERS = 25_000_000  # a smaller model stays in the CPU's cache, and is bound by arithmetic
-# See `Executor.extra_token_cost`; bench/chat.py shows the effect. Arm's is a guess: it has not been timed.
+# See `Executor.extra_token_cost`. Arm's is a guess: it has not been timed.
 _EXTRA_TOKEN_COSTS = {"avx512": 0.15, "avxvnni": 0.2, "avx2": 0.35, "neon": 0.35, "generic": float("inf")}
 _SLOW_TO_PACK = 50_000_000  # parameters; from about here, the wait is long enough to need a message
 

@@ -149,7 +149,7 @@ class Packing:
         """Without the mean row, which moves all logits alike and would take up much of the 4 bits.
 
         Each channel is scaled up in the input and down in the weights, until the two are about alike. The errors are
-        then smallest: a fifth of what they were, for GPT-2.
+        then smallest: for GPT-2, a fifth of what they would be otherwise.
         """
         entry, errors, padding = self.entries["draft.weight"], [], (0, -head.shape[1] % GROUP)
         spread, gain = head[:: len(head) // 4096 + 1].std(axis=0), np.abs(gain)

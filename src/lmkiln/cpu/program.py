@@ -100,7 +100,7 @@ class Program:
         widest = max(len(entry.columns) for entry in entries if entry.bits is not None and entry.columns is not None)
         needs = [
             (self._max_rows + 8) * (widest + LANES + isa.PANEL),
-            20 * widest + self.spec.output_vocab_size // 8 + 1024,
+            20 * widest + self.spec.output_vocab_size // 8 + 1024,  # Rescore: a panel twice, two floats for each panel
         ]
         for part in {block.mixer for block in self.spec.blocks if isinstance(block.mixer, DeltaNetSpec)}:
             needs.append(part.heads * matrix_size(part) + isa.STRIP_TOKENS * (unit_places(part).shape[1] + LANES))

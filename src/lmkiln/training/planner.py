@@ -30,11 +30,8 @@ _LADDER = (
 )
 _START_SECONDS = 3.5  # for importing torch and preparing a small corpus
 _COMPILE_SECONDS = 45.0  # about what torch.compile takes the first time
-_SHARE_OF_PEAK = {
-    "cpu": 0.55,
-    "int16": 0.85,
-    "gpu": 0.25,
-}  # that a step's arithmetic reaches, of a plain matrix product's speed
+# That a step's arithmetic reaches, of a plain matrix product's speed.
+_SHARE_OF_PEAK = {"cpu": 0.55, "int16": 0.85, "gpu": 0.25}
 _MUON_LR = 0.015
 # For a LoRA run that cannot read its data once; chosen with bench/lora.py. The second of each is for a narrow job.
 _LORA_RATES, _ADAPTED_SHARES = (6e-4, 3e-3), (2 / 3, 1 / 2)
