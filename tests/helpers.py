@@ -3,6 +3,8 @@
 import importlib
 import json
 import os
+import subprocess
+import sys
 from functools import cache
 from pydoc_data.topics import topics
 
@@ -160,3 +162,15 @@ def optional(module):
 
 
 sends_signals = pytest.mark.skipif(os.name == "nt", reason="Windows can signal only a whole console")
+
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
+
+
+def torchrun(*arguments, **options):
+    """Two processes on this machine."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    command = list(map(str, [*launcher, *arguments]))
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment, **options)

@@ -18,12 +18,16 @@ from lmkiln.system import hardware, storage
 from lmkiln.training.data import corpus
 
 
-def test_packed_weights_that_are_stale_or_damaged_are_rebuilt(tmp_path):
-    spec, cache = tiny_spec(), Path(os.environ["LMKILN_CACHE"], "weights")
+def test_packed_weights_that_are_stale_or_damaged_are_rebuilt(tmp_path, monkeypatch):
+    spec, usual = tiny_spec(), storage.cache_path
     checkpoint.write_folder(tmp_path / "model", tiny_checkpoint(spec))
-    known = set(cache.glob("*"))
+    # Other tests write to the shared cache meanwhile.
+    monkeypatch.setattr(
+        storage, "cache_path", lambda kind, name: tmp_path / "cache" / name if kind == "weights" else usual(kind, name)
+    )
+    (tmp_path / "cache").mkdir()
     first = lmkiln.load(tmp_path / "model").logits([1, 2])
-    (packed,) = set(cache.iterdir()) - known
+    (packed,) = (tmp_path / "cache").glob("*.int8")
     whole = packed.read_bytes()
     for damaged in (whole[:5000] + bytes(64) + whole[5064:], whole[:-100], b""):
         packed.unlink()

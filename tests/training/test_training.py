@@ -2,15 +2,13 @@ import json
 import math
 import os
 import signal
-import subprocess
-import sys
 import time
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import RESIDUALS, TEXT, english, random_model, tiny_spec
+from helpers import RESIDUALS, TEXT, english, linux_only, random_model, tiny_spec, torchrun
 from safetensors.numpy import load_file
 
 import lmkiln
@@ -288,17 +286,9 @@ def test_metrics_can_go_to_tensorboard(text, tmp_path):
     assert [event.value for event in events] == pytest.approx(metrics(tmp_path / "model", "val_loss"))
 
 
-def torchrun(*arguments):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "-m", "lmkiln", "train"]
+def train_as_two(*arguments):
     flags = [word for name, value in SHAPE.items() for word in (f"--model.{name}", value)]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    return subprocess.Popen(
-        list(map(str, [*launcher, *flags, *arguments])), stdout=subprocess.PIPE, text=True, env=environment
-    )
-
-
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
+    return torchrun("-m", "lmkiln", "train", *flags, *arguments)
 
 
 @linux_only
@@ -307,7 +297,7 @@ def test_two_processes_get_the_losses_of_one(residual, text, tmp_path):
     settings = {"batch_size": 6, "micro_batch_size": 2, "precision": "f32"}
     run(text, tmp_path / "one", model={"residual": residual, "dropout": 0.1}, train=settings)
     flags = [word for name, value in settings.items() for word in (f"--train.{name}", value)]
-    pair = torchrun(
+    pair = train_as_two(
         text,
         "--out",
         tmp_path / "two",
@@ -333,7 +323,9 @@ def test_two_processes_get_the_contrastive_loss_of_one(tmp_path):
     settings = {"batch_size": 6, "micro_batch_size": 2, "precision": "f32"}
     run(tmp_path / "pairs.csv", tmp_path / "one", task="embed", steps=8, train=settings)
     flags = [word for name, value in settings.items() for word in (f"--train.{name}", value)]
-    torchrun(tmp_path / "pairs.csv", "--out", tmp_path / "two", "--task", "embed", "--steps", 8, *flags).communicate()
+    train_as_two(
+        tmp_path / "pairs.csv", "--out", tmp_path / "two", "--task", "embed", "--steps", 8, *flags
+    ).communicate()
     for key in ("loss", "val_loss"):
         assert metrics(tmp_path / "two", key) == pytest.approx(metrics(tmp_path / "one", key), rel=2e-3)
 
@@ -354,12 +346,24 @@ def test_ranks_agree_on_the_end_of_a_timed_run_also_after_one_was_killed(text, t
         "false",
         "--json",
     )
-    pair = torchrun(*arguments)
+    pair = train_as_two(*arguments)
     while not (tmp_path / "model" / "resume.safetensors").exists() and pair.poll() is None:
         time.sleep(0.01)
     max(psutil.Process(pair.pid).children(), key=lambda child: child.pid).kill()
     assert (pair.communicate()[0], bool(pair.returncode)) == ("", True)
     saved = metrics(tmp_path / "model", "loss") if (tmp_path / "model" / "metrics.jsonl").exists() else []
-    pair = torchrun(*arguments, "--resume")
+    pair = train_as_two(*arguments, "--resume")
     assert json.loads(pair.communicate()[0])["steps"] == metrics(tmp_path / "model", "step")[-1]
     assert pair.returncode == 0 and metrics(tmp_path / "model", "loss")[: len(saved)] == saved
+
+
+@linux_only
+def test_no_thread_of_gloo_is_left_to_abort_the_interpreters_exit(text, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import pathlib, sys, lmkiln.cli\n"
+        "lmkiln.cli.main(['train', *sys.argv[1:], '--steps', '2', '--model.layers', '1', '--json'])\n"
+        "print([name.read_text() for name in pathlib.Path('/proc/self/task').glob('*/comm')])\n"
+    )
+    threads = torchrun(script, text, "--out", tmp_path / "model").communicate()[0]
+    assert threads.count("['") == 2 and "pt_gloo" not in threads

@@ -1,9 +1,11 @@
 """The processes of a run that torchrun started. Alone, every method does the obvious thing."""
 
+import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
@@ -86,8 +88,12 @@ def joined(device_name: str) -> Iterator[tuple[World, torch.device]]:
         return
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    # Gloo's threads end with the last reference to their group, and one that outlives the interpreter aborts the
+    # process. This module would keep the group in its default arguments, if it were first imported while there is one.
+    import_module("torch.distributed.nn")
     dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     try:
         yield World(dist.get_rank(), count, int(os.environ.get("LOCAL_WORLD_SIZE", 1))), device
     finally:
+        gc.collect()  # DDP's reducer holds the group too
         dist.destroy_process_group()

@@ -42,7 +42,7 @@ def announce(trainer: Trainer, threads: int) -> None:
         f"width {spec.width}, {counted(spec.heads, 'head')}, context {spec.context}, vocabulary {spec.vocab_size}"
     )
     log.info(
-        f"Training  {budget} on {where}, {'int16' if settings.products == 'int16' else settings.precision}; "
+        f"Training  {budget} on {where}, {runner.arithmetic}; "
         f"batches of {settings.batch_size} x {plan.sequence_length} tokens"
     )
     rates = (

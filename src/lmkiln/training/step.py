@@ -8,6 +8,7 @@ import copy
 import ctypes
 import gc
 import platform
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -55,9 +56,17 @@ class StepRunner:
         if settings.compile:
             objective.forward = compiled(objective.forward, device)
         if world.count > 1:
-            self._modules = [nn.parallel.DistributedDataParallel(objective, broadcast_buffers=False)]
+            with warnings.catch_warnings(
+                action="ignore", category=FutureWarning
+            ):  # older torch has no other name for it
+                self._modules = [nn.parallel.DistributedDataParallel(objective, broadcast_buffers=False)]
         # Small gradients would round to zero in float16. This start is a quarter of torch's own.
         self._loss_scale = torch.tensor(2.0**14 if settings.precision == "f16" else 1.0, device=device)
+
+    @property
+    def arithmetic(self) -> str:
+        """What the products are taken in."""
+        return "int16" if any(isinstance(each, Int16Ops) for each in self._fused) else self.settings.precision
 
     def __enter__(self) -> "StepRunner":
         self._exit = ExitStack()
