@@ -31,7 +31,7 @@ _STEP_ROWS = 512  # enough for a prompt's products to be bound by arithmetic; th
 _FINE_ROWS = 64  # for each thread: from here on, a step is worth sharing out in smaller parts
 _CACHED_PARAMETERS = 25_000_000  # a smaller model stays in the CPU's cache, and is bound by arithmetic
 # See `Executor.extra_token_cost`. Arm's is a guess: it has not been timed.
-_EXTRA_TOKEN_COSTS = {"avx512": 0.15, "avxvnni": 0.2, "avx2": 0.35, "neon": 0.35, "generic": float("inf")}
+_EXTRA_TOKEN_COSTS = {"avx512": 0.15, "avxvnni": 0.2, "avx2": 0.35, "i8mm": 0.35, "neon": 0.35, "generic": float("inf")}
 _SLOW_TO_PACK = 50_000_000  # parameters; from about here, the wait is long enough to need a message
 
 Sample = Callable[[Executor], Sequence[Sequence[int]]]
@@ -63,7 +63,7 @@ class CpuExecutor:
                 self._pack(file, weights)
                 self._attach(file)
             return
-        code = storage.source_code("cpu", "core", "formats", "jit")
+        code = storage.source_code("cpu", "core", "formats", "jit", "engine/samples.py")
         name = storage.digest(weights.identity, spec, precision, current_target().name, bool(self._sample), code)
         path = storage.cache_path("weights", f"{name}.{precision}")
         if not storage.is_cached(path):

@@ -1,6 +1,6 @@
 """The quantised matrix product for one panel of weights and a few rows: one source for every CPU.
 
-Only `_dot` and `_look_up` differ between instruction sets. Integer sums are exact and groups are added
+Only the products of bytes and `_look_up` differ between instruction sets. Integer sums are exact and groups are added
 in order, so a row's result does not depend on the rows that share its tile.
 """
 
@@ -21,6 +21,7 @@ _WIDTH, TILE_ROWS, _SUMS, _UNROLL = {
     "avx512": (64, 6, 12, 16),
     "avxvnni": (32, 6, 12, 4),
     "avx2": (32, 4, 8, 8),
+    "i8mm": (16, 4, 16, 4),
     "neon": (16, 4, 16, 4),
     "generic": (16, 2, 8, 2),
 }[TARGET.name]
@@ -45,7 +46,7 @@ def _dot(builder: Builder, sums: Value, weights: Value, inputs: Value) -> Value:
     if TARGET.weight_offset:
         operands = (builder.bitcast(value, _INTS) for value in (weights, inputs))
         return emit.call(builder, f"llvm.x86.avx512.vpdpbusd.{8 * _WIDTH}", _INTS, sums, *operands)
-    if TARGET.name == "neon":
+    if "neon" in TARGET.features:
         return emit.call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", _INTS, sums, weights, inputs)
 
     def halves(value: Value, wide: Any) -> tuple[Value, Value]:
@@ -54,6 +55,15 @@ def _dot(builder: Builder, sums: Value, weights: Value, inputs: Value) -> Value:
 
     pairs = builder.add(*map(builder.mul, halves(weights, _SHORTS), halves(inputs, _SHORTS)))
     return builder.add(sums, builder.add(*halves(pairs, _INTS)))
+
+
+def _zipped(builder: Builder, first: Value, second: Value, lane: Any) -> list[Value]:
+    """The lanes of two registers in turn: those of their lower halves, and those of their upper halves."""
+    count = 8 * _WIDTH // lane.width
+    both = [builder.bitcast(each, ir.VectorType(lane, count)) for each in (first, second)]
+    order = [INT32(at // 2 + at % 2 * count) for at in range(2 * count)]
+    masks = (ir.VectorType(INT32, count)(order[start : start + count]) for start in (0, count))
+    return [builder.bitcast(builder.shuffle_vector(*both, mask), first.type) for mask in masks]
 
 
 def _look_up(builder: Builder, nibbles: Value) -> Value:
@@ -125,12 +135,33 @@ def _emit_columns(rows: int, bits: int, pieces: range, builder: Builder, *argume
                 for each in add_runs(INT64(half), shorts)
             ]
 
+        def add_squares(block: Value, sums: list[Value]) -> list[Value]:
+            """Sixteen inputs, by Arm's product of two rows with two columns. Each sum holds such a square."""
+            at = builder.mul(block, INT64(16))
+            loaded = [emit.read(builder, emit.offset(builder, start, at), _BYTES) for start in starts]
+            eights = [_zipped(builder, *pair, INT64) for pair in zip(loaded[::2], loaded[1::2], strict=True)]
+            first = emit.offset(builder, emit.offset(builder, weights, 2 * PANEL), block, 4 * run_bytes)
+            for half, (place, piece) in product((0, 1), enumerate(pieces)):
+                runs = (emit.offset(builder, first, (2 * half + step) * run_bytes) for step in (0, 1))
+                one, other = (_weights(builder, run, piece, bits) for run in runs)
+                for (side, columns), pair in product(enumerate(_zipped(builder, one, other, INT32)), range(rows // 2)):
+                    cell = (2 * pair + side) * len(pieces) + place
+                    name = "llvm.aarch64.neon.smmla.v4i32.v16i8"
+                    sums[cell] = emit.call(builder, name, _INTS, sums[cell], eights[pair][half], columns)
+            return sums
+
         fetch(INT64(0))
         if pieces.start == 0 and rows > _SHORT_TILE:
             share = builder.lshr(builder.add(builder.mul(ahead_step, INT64(lines)), INT64(63)), INT64(6))
             emit.counted_loop(builder, share, [], fetch_share)
         if TARGET.short_sums:
             sums = list(map(builder.add, add_half(0), add_half(1)))
+        elif TARGET.name == "i8mm" and rows > _SHORT_TILE and rows % 2 == 0:
+            zeros = [emit.constant(_INTS, 0)] * len(cells)
+            sums = emit.counted_loop(builder, INT64(GROUP // 16), zeros, lambda at, sums: add_squares(at, list(sums)))
+            for cell in (cell for cell, (row, _) in enumerate(cells) if row % 2 == 0):
+                below = cell + len(pieces)
+                sums[cell], sums[below] = _zipped(builder, sums[cell], sums[below], INT64)
         else:
             sums = [spread(row, GROUP + 4, INT32) for row, _ in cells]
             sums = emit.counted_loop(builder, INT64(GROUP // 4 // _UNROLL), sums, add_runs)

@@ -101,5 +101,7 @@ def _announce_build() -> None:
 
 def _build_environment(target: Target) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
+    if "neon" in target.features:  # Numba assembles each function too, and LLVM may not know an Arm chip's features
+        inherited["NUMBA_CPU_FEATURES"] = ",".join(f"+{name}" for name in target.features)
     # Numba only translates: `build` optimises the whole library once, instead of at every level of calls.
     return inherited | {"LMKILN_CPU": target.name, "NUMBA_OPT": "0"}

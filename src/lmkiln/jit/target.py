@@ -15,6 +15,7 @@ _NEEDS = {
     "avx512": ("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"),
     "avxvnni": ("avx2", "fma", "f16c", "avxvnni"),
     "avx2": ("avx2", "fma", "f16c"),
+    "i8mm": ("neon", "dotprod", "i8mm"),
     "neon": ("neon", "dotprod"),
     "generic": (),
 }
@@ -59,13 +60,13 @@ def _host_features() -> frozenset[str]:
     features: set[str] = set()
     with suppress(RuntimeError):  # on some systems LLVM cannot tell
         features = {name for name, present in llvm.get_host_cpu_features().items() if present}
-    # LLVM does not list Arm's dot product. Every Apple chip has it, and Linux names it "asimddp".
+    # LLVM does not list Arm's products of bytes. Every Apple chip has the dot product, and Linux names it "asimddp".
     with suppress(OSError):
         triple = llvm.get_process_triple()
-        if triple.startswith(("arm64", "aarch64")) and (
-            "apple" in triple or "asimddp" in Path("/proc/cpuinfo").read_text()
-        ):
-            features |= {"neon", "dotprod"}
+        if triple.startswith(("arm64", "aarch64")):
+            flags = ["asimddp"] if "apple" in triple else Path("/proc/cpuinfo").read_text().split()
+            features |= {"neon", "dotprod"} if "asimddp" in flags else set()
+            features |= {"i8mm"}.intersection(flags)
     return frozenset(features)
 
 
