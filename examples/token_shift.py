@@ -3,8 +3,7 @@
     lmkiln compare book.txt --out study --variant baseline --variant shift:plugin=examples/token_shift.py
     lmkiln generate study/runs/shift/seed-0 "Once upon" --plugin examples/token_shift.py
 
-A plug-in file defines any of the classes Attention, MLP, Norm and Residual. Each takes the place of
-lmkiln's own in every layer.
+Each class that a plug-in file defines takes the place of lmkiln's own. docs/reference/plugins.md lists them.
 """
 
 import torch

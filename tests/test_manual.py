@@ -103,7 +103,7 @@ def shrink(monkeypatch):
     monkeypatch.setattr(
         RunConfig, "gather", lambda config, **given: gather(config, **given | {"time": None, "steps": 2})
     )
-    monkeypatch.setattr(study, "SCALING_SEEDS", 1)
+    monkeypatch.setattr(study, "CONTROL_SEEDS", 1)
 
 
 @pytest.mark.parametrize("size", ["small", pytest.param("full", marks=pytest.mark.soak)])

@@ -68,7 +68,7 @@ def train(data: Paths, out: Name, *, config: Name | None = None, quiet: bool = F
     base: a model to go on from, as with --from; lora: the rank of adapters to train in its place.
     seed, resume, preset, size, task, plugin, tokenizer, device, threads, and the options for reading files, such as
     column, question_column and encoding: as on the command line.
-    model, train: dictionaries of settings, such as model={"layers": 6}, train={"lr": 0.01}.
+    model, train, plugin_settings: dictionaries of settings, such as model={"layers": 6}, train={"lr": 0.01}.
     config: a TOML file of any of these.
     """
     started = clock.monotonic()
@@ -95,6 +95,7 @@ def compare(
     *,
     seeds: int | None = None,
     sweep: Sequence[float] = (),
+    sizes: int | str | Sequence[int | str] | None = None,
     config: Name | None = None,
     quiet: bool = False,
     **options: Any,
@@ -103,8 +104,9 @@ def compare(
 
     variants: such as ["baseline", "block:model.residual=block"]. The first is the baseline.
     sweep: multiples of the learning rates to try for each variant first.
+    sizes: repeat it on so many sizes of model, or on these, such as ["4x64", "8x128"] for layers and widths.
     Other options are those of `train`, with `time` or `steps` as the budget of each run.
-    Calling it again resumes the study, or adds seeds or variants to it.
+    Calling it again resumes the study, or adds seeds, variants or sizes to it.
     """
     from lmkiln.training.config import RunConfig
 
@@ -112,7 +114,7 @@ def compare(
     from lmkiln.study import run
 
     with notices(not quiet):
-        return run.compare(chosen, variants, seeds, sweep)
+        return run.compare(chosen, variants, seeds, sweep, sizes)
 
 
 def load_faq(

@@ -284,13 +284,25 @@ class Model:
         return self.runtime.module(self.checkpoint)
 
     def evaluate(
-        self, data: Any, column: str | None = None, encoding: str | None = None, **reading: Any
+        self,
+        data: Any,
+        column: str | None = None,
+        encoding: str | None = None,
+        *,
+        task: str | None = None,
+        out: str | Path | None = None,
+        **reading: Any,
     ) -> dict[str, Any]:
         """Measure the model on files. Load it with precision="f32" for the standard figures.
 
         Text gives bits per byte, pairs a correlation, and labels an accuracy. Questions with answers give their loss,
-        and where answers have one right form, exact match and a figure for each field.
+        and where answers have one right form, exact match and a figure for each field. Multiple-choice and last-word
+        files give an accuracy.
+
+        task: "choices", "last-word" or "lm", in place of what the files look like.
+        out: a new file for every row and its result.
         """
         from lmkiln.evaluation import evaluate
 
-        return evaluate(self, data, ReadOptions.of(reading | {"column": column, "encoding": encoding}))
+        options = ReadOptions.of(reading | {"column": column, "encoding": encoding})
+        return evaluate(self, Source.find(data, options), task, out)

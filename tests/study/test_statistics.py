@@ -37,3 +37,12 @@ def test_the_interval_is_scipys_and_the_seeds_needed_give_80_percent_power():
     seeds, size = difference.seeds_needed, 0.015 / np.std(np.subtract(variant, baseline), ddof=1)
     assert stats.nct.sf(stats.t.ppf(0.9875, seeds - 1), seeds - 1, size * seeds**0.5) == pytest.approx(0.8, abs=0.03)
     assert paired(baseline, baseline, 1).verdict == paired([1], [2], 1).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("seeds", [2, 3, 5])
+def test_an_accuracy_that_moves_in_steps_gives_no_more_false_winners(seeds):
+    """Of 40 rows, three are in doubt. Two seeds then often differ by the same number of rows."""
+    scores = 0.9 + np.random.default_rng(0).binomial(3, 0.5, (STUDIES, 2, seeds)) / 40
+    claims = np.mean([paired(*study, 1, True, step=1 / 40).verdict != "inconclusive" for study in scores])
+    assert claims <= 0.05
+    assert paired([0.9, 0.91, 0.92], [0.5, 0.52, 0.51], 1, True, 1 / 40).verdict == "better"

@@ -35,6 +35,9 @@ TrainSettings = Annotated[
 ]
 Text = Annotated[str, Parameter(allow_leading_hyphen=True)]
 Plugin = Annotated[Path | None, Parameter(help="A Python file of your own modules for the model. It is run.")]
+PluginSettings = Annotated[
+    dict[str, str] | None, Parameter(help="One of the plug-in's SETTINGS, such as `--plugin-settings.share 0.5`.")
+]
 _MOST_STDIN_BYTES = 1 << 25  # any text that fills it is past its command's own limit
 _CONTROLS = dict.fromkeys(code for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t")
 

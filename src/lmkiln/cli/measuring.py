@@ -17,6 +17,7 @@ def evaluate(
     *names: Annotated[Name, Parameter(name="model-and-data")],
     faq: Name | None = None,
     out: Path | None = None,
+    task: str | None = None,
     matching: Matching = Matching(),
     reading: Reading = ReadOptions(),
     loading: Loading = Loading(),
@@ -26,7 +27,8 @@ def evaluate(
 
     Text gives bits per byte: lower is better, and any two models can be compared. Scored pairs give a correlation, and
     labels a classifier's accuracy. Answers of one right form give exact match, and JSON a figure for each field.
-    A model runs in f32 unless --precision says otherwise.
+    Multiple-choice and last-word files, such as HellaSwag and LAMBADA, give an accuracy. A model runs in f32
+    unless --precision says otherwise.
 
     With --faq, the data holds questions with their right answers, and a blank one should not be answered. With no data,
     the sheet's wordings are tested against each other.
@@ -44,8 +46,12 @@ def evaluate(
         A sheet, or documents, to answer from.
     out
         A new file for every row and its result.
+    task
+        choices, last-word or lm (text or answers), in place of what the files look like.
     """
     model, data = (names[0], names[1:]) if names and (faq is None or _is_model(names[0])) else (None, names)
+    if faq is not None and task is not None:
+        raise lmkiln.UserError("--task is for a model, not for --faq.")
     if faq is not None:
         embedder = loading.load(model, precision="f32") if model and model != "none" else None
         chosen = Matching(model or matching.embedder, matching.threshold)
@@ -55,10 +61,7 @@ def evaluate(
     elif matching != Matching():
         raise lmkiln.UserError("--embedder and --threshold are for --faq.")
     else:
-        loaded = loading.load(model, precision="f32")
-        if out is not None:
-            loaded.predict(data, out, **reading.given())
-        scores = loaded.evaluate(data, **reading.given())
+        scores = loading.load(model, precision="f32").evaluate(data, task=task, out=out, **reading.given())
     if as_json:
         print_json(scores)
     else:

@@ -1,5 +1,6 @@
 """The commands that ask what a model does, and whether a change helps."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -16,6 +17,7 @@ from lmkiln.cli.common import (
     ModelSettings,
     Name,
     Plugin,
+    PluginSettings,
     Reading,
     Text,
     TrainSettings,
@@ -33,12 +35,18 @@ def compare(
     steps: int | None = None,
     time: str | None = None,
     sweep: str | None = None,
+    sizes: str | None = None,
     val: list[Name] | None = None,
     preset: str | None = None,
     size: str | None = None,
     config: Path | None = None,
     model: ModelSettings = None,
     train: TrainSettings = None,
+    base: Annotated[Name | None, Parameter(name="--from")] = None,
+    lora: int | None = None,
+    task: str | None = None,
+    plugin: Plugin = None,
+    plugin_settings: PluginSettings = None,
     tokenizer: Name | None = None,
     reading: Reading = ReadOptions(),
     hardware: Hardware = Hardware(),
@@ -50,16 +58,18 @@ def compare(
 
     ```
     lmkiln compare novels/ --out study --variant baseline --variant block:model.residual=block
+    lmkiln compare requests.jsonl --from my-model --out ranks --variant r4:lora=4 --variant r32:lora=32
     ```
 
     Parameters
     ----------
     data
-        Files, folders or globs of text, as for train.
+        Files, folders or globs, as for train. The task decides what is scored.
     out
         The study's folder.
     variant
-        NAME or NAME:key=value,... with the keys model.X, train.X, preset and plugin. The first is the baseline.
+        NAME or NAME:key=value,... with the keys model.X, train.X, plugin.X, preset, plugin and lora. The first is the
+        baseline.
     seeds
         Runs of each variant. 5 by default.
     steps
@@ -68,14 +78,22 @@ def compare(
         Give every run this much training time instead. 30s by default.
     sweep
         Multiples of the learning rates to try for each variant first, such as 0.5,1,2.
+    sizes
+        Repeat the study on so many sizes of model, or on these layers and widths, such as 4x64,8x128.
     val
-        Text to score on. By default, some of the data is held out.
+        Data to score on. By default, some of the data is held out.
     preset
         The architecture that the variants start from.
     size
         small, medium or large, instead of a size that fits the budget.
     config
         A TOML file of options, as for train.
+    base
+        A model for every run to go on from.
+    lora
+        With --from: the rank of adapters, for the variants that name none.
+    task
+        What to learn, as for train.
     tokenizer
         A tokenizer.json file or a model whose tokenizer to reuse.
     """
@@ -86,10 +104,12 @@ def compare(
     except ValueError:
         raise lmkiln.UserError("--sweep takes multiples of the learning rates, such as 0.5,1,2.") from None
     summary = lmkiln.compare(variants=variant or [], sweep=rates, **given, **hardware.given())
+    if os.environ.get("LOCAL_RANK", "0") != "0":  # one process prints on each host, since the first may be lost
+        return
     if as_json:
         print_json(summary)
         return
-    from lmkiln.study.results import as_text
+    from lmkiln.study.wording import as_text
 
     print(as_text(summary))
 

@@ -102,9 +102,11 @@ class Spec(BaseModel):
     block_size: Size = Field(
         default_factory=lambda given: max(2, -(-given.get("layers", 1) // 4)) if given.get("residual") == "block" else 4
     )
-    # Set from a plug-in file: the parts that it replaces, and the tensors that they have.
-    plugins: tuple[Literal["attention", "mlp", "norm", "residual"], ...] = ()
+    gate_start: Annotated[float, Field(gt=0, lt=1)] = 0.018  # how far the gates of "gated" are open before training
+    # Set from a plug-in file: the parts that it replaces, the tensors that they have, and its settings.
+    plugins: tuple[Literal["attention", "mlp", "norm", "residual", "embed"], ...] = ()
     plugin_tensors: tuple[tuple[str, Shape], ...] = ()
+    plugin_settings: tuple[tuple[str, bool | int | float | str], ...] = ()
 
     @model_validator(mode="before")
     @classmethod

@@ -69,11 +69,9 @@ class Runtime:
         from lmkiln.nn import Transformer
         from lmkiln.nn.plugins import load_plugin
 
-        return (
-            Transformer.from_weights(checkpoint.spec, checkpoint.weights, load_plugin(self.plugin))
-            .to(self.device)
-            .eval()
-        )
+        plugin = load_plugin(self.plugin, dict(checkpoint.spec.plugin_settings)) if self.plugin else None
+        parts = plugin.parts if plugin else None
+        return Transformer.from_weights(checkpoint.spec, checkpoint.weights, parts).to(self.device).eval()
 
     def executor(self, checkpoint: Checkpoint) -> Executor:
         if self.backend == "numba":

@@ -1,7 +1,7 @@
 """Running a model over a file, and writing each row with the model's result beside it."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -34,10 +34,15 @@ _MOST_FIELD_COLUMNS = 200
 Result = dict[str, Any]
 
 
-def predict(model: "Model", source: Source, out: str | Path, system: str | None, given: dict[str, Any]) -> int:
-    path, manifest = storage.unused_path(out), model.checkpoint.manifest
+def results_path(out: str | Path) -> Path:
+    path = storage.unused_path(out)
     if path.suffix.lower() not in (*_SEPARATORS, ".jsonl"):
         raise UserError(f"Name a .csv, .tsv or .jsonl file to write, not {path.name}.")
+    return path
+
+
+def predict(model: "Model", source: Source, out: str | Path, system: str | None, given: dict[str, Any]) -> int:
+    path, manifest = results_path(out), model.checkpoint.manifest
     given = {name: value for name, value in given.items() if value is not None}
     writes = manifest.writes or manifest.extracts
     if not writes:
@@ -123,14 +128,18 @@ def _write(path: Path, rows: Sequence[WholeRow], results: list[Result]) -> None:
         row.cells | {name + ending: value for name, value in result.items()}
         for row, result in zip(rows, results, strict=True)
     )
-    encoding = spreadsheets.ENCODING if is_table else "utf-8"
+    write_records(path, [*columns, *(name + ending for name in names)], filled)
+
+
+def write_records(path: Path, header: Sequence[str], records: Iterable[Result]) -> None:
+    separator = _SEPARATORS.get(path.suffix.lower())
+    encoding = spreadsheets.ENCODING if separator else "utf-8"
     with storage.replacing(path) as partial, partial.open("w", encoding=encoding, newline="") as file:
-        if is_table:
-            header, separator = [*columns, *(name + ending for name in names)], _SEPARATORS[path.suffix.lower()]
+        if separator:
             spreadsheets.write_rows(file, [header], separator)
-            spreadsheets.write_rows(file, ([_cell(cells.get(name)) for name in header] for cells in filled), separator)
+            spreadsheets.write_rows(file, ([_cell(cells.get(name)) for name in header] for cells in records), separator)
         else:
-            file.writelines(f"{as_json(cells)}\n" for cells in filled)
+            file.writelines(f"{as_json(cells)}\n" for cells in records)
 
 
 def _fields(prediction: Any) -> Result:

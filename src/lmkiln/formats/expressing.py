@@ -28,7 +28,7 @@ def _effective(spec: Spec) -> dict[str, Any]:
         or (-spec.rotary_base if spec.rotary_divisors or spec.rotary_gain != 1 else spec.rotary_base),
     }
     idle = {
-        ("dropout", "block_size"): True,  # the second counts only in residuals that no target has
+        ("dropout", "block_size", "gate_start"): True,  # the last two count only in residuals that no target has
         ("window", "window_rotary_base"): "window" not in kinds,
         ("conv_taps",): not spec.recurrent,
         ("conv_bias",): "conv" not in kinds,

@@ -1,7 +1,7 @@
 """What one forward pass shares between its layers."""
 
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -34,6 +34,8 @@ class KeyValueStore(Protocol):
 
 @dataclass
 class Context:
+    """A plug-in's modules are given it too. docs/reference/plugins.md lists what they may rely on."""
+
     causal: bool
     slots: Tensor  # (batch or 1, time): each token's index among the keys
     rotaries: list[Tensor]  # for each of `Spec.rotaries`, (batch or 1, time, size): cosines, then sines
@@ -42,6 +44,8 @@ class Context:
     trace: Trace | None
     distances: Tensor | None = None  # (heads, 2 * context + 1): added to a score, by its key's slot less its query's
     shared: int = 0  # the first tokens of each row, which every later segment also attends to
+    embeddings: Tensor | None = None  # (batch, time, width): the first layer's input
+    store: dict[str, Any] = field(default_factory=dict)  # what a plug-in's layers leave for later ones
 
     def __post_init__(self) -> None:
         self.visible = self._visible()

@@ -25,15 +25,15 @@ class InputHistory(KVCache):
 
     def __init__(self, capacity: int, nbytes: int) -> None:
         super().__init__(capacity, nbytes, forgets=False)
-        self.embeddings: Tensor | None = None
+        self.tokens: Tensor | None = None
 
     def _copy_keys(self, other: "InputHistory", length: int) -> None:
-        self.embeddings = other.embeddings
+        self.tokens = other.tokens
 
     def extend(self, new: Tensor) -> Tensor:
-        self.embeddings = new if self.embeddings is None else torch.cat([self.embeddings[:, : self.length], new], dim=1)
-        self.length = self.embeddings.shape[1]
-        return self.embeddings
+        self.tokens = new if self.tokens is None else torch.cat([self.tokens[:, : self.length], new], dim=1)
+        self.length = self.tokens.shape[1]
+        return self.tokens
 
 
 class TorchExecutor:
@@ -103,16 +103,19 @@ class TorchExecutor:
 
     def _embedded(self, inputs: Sequence[int] | np.ndarray) -> Tensor:
         given = torch.tensor(inputs, device=self._device)
-        return (given if given.ndim == 2 else self.model.embed.weight[given.long()]).float()
+        embedded: Tensor = given if given.ndim == 2 else self.model.embed(given.long()[None])[0]
+        return embedded.float()
 
     def _second(self, chunk: Chunk) -> Tensor:
         return torch.arange(len(chunk.inputs), device=self._device)[None] >= (chunk.second or len(chunk.inputs))
 
     def _alone(self, chunk: Chunk) -> Tensor:
-        embeddings, cache = self._embedded(chunk.inputs)[None], chunk.cache
-        if isinstance(cache, InputHistory):
-            states = self.model.hidden(embeddings=cache.extend(embeddings))
-        elif isinstance(cache, PooledCache):
+        cache = chunk.cache
+        if isinstance(cache, InputHistory):  # a plug-in's embedding, too, may read earlier tokens
+            tokens = cache.extend(torch.tensor(chunk.inputs, device=self._device).long()[None])
+            return self.model.hidden(tokens)[0, tokens.shape[1] - chunk.outputs :]
+        embeddings = self._embedded(chunk.inputs)[None]
+        if isinstance(cache, PooledCache):
             start, length = torch.tensor([[cache.start], [cache.length]], device=self._device)
             carried, end = dict(cache.carried) if cache.length else {}, cache.begin_run() + len(chunk.inputs)
             view = PoolView(self._pool.states, start, length, len(chunk.inputs), end, carried)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from inspect import signature
 
 import torch
 import torch.nn.functional as F
@@ -15,12 +16,17 @@ from lmkiln.nn import ops
 from lmkiln.nn.context import Context
 from lmkiln.nn.recurrent import Conv, DeltaNet
 
-Parts = Mapping[str, Callable[..., nn.Module]]  # a plug-in's classes for "attention", "mlp", "norm" and "residual"
+Parts = Mapping[str, Callable[..., nn.Module]]  # a plug-in's classes, by the names in `Spec.plugins`
 
 
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         return ops.current().linear(input, self.weight, self.bias)
+
+
+class Embedding(nn.Embedding):
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec.vocab_size, spec.width, _weight=torch.empty(spec.vocab_size, spec.width))
 
 
 class Gain(nn.Module):
@@ -53,10 +59,21 @@ class Attention(nn.Module):
         self.out = Linear(shape.qkv_widths[0], spec.width, bias=shape.out_bias)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
+        return self._attend(self.qkv(x), context)
+
+    def project(self, x: Tensor) -> list[Tensor]:
+        """For a plug-in: queries, keys, values and any gates, each (batch, time, size), before norms and rotary."""
+        return list(self.qkv(x).split([width for width in self.shape.qkv_widths if width], dim=-1))
+
+    def attend(self, context: Context, *projected: Tensor) -> Tensor:
+        """For a plug-in: the rest of the sublayer, on what `project` gave."""
+        return self._attend(torch.cat([each.to(projected[0].dtype) for each in projected], dim=-1), context)
+
+    def _attend(self, qkv: Tensor, context: Context) -> Tensor:
         gains = (self.q_norm.weight, self.k_norm.weight) if self.shape.qk_norm else None
         rotary = None if self._rotary is None else context.rotaries[self._rotary]
         dropout = self.spec.dropout if self.training else 0.0
-        qkv, gates = self.qkv(x), None
+        gates = None
         if self.shape.gate_size:
             qkv, gates = qkv.tensor_split([sum(self.shape.qkv_widths[:3])], dim=-1)
         mixed = ops.current().attend(qkv, gains, rotary, self.shape, dropout, self.layer, context)
@@ -108,13 +125,15 @@ class Layer(nn.Module):
         self.attention_output_norm = norm(spec) if block.output_norms else None
         self.mlp_norm, self.mlp = norm(spec), plugin["mlp"](spec) if "mlp" in plugin else MLP(spec, index)
         self.mlp_output_norm = norm(spec) if block.output_norms else None
+        self._mlp_takes_context = "context" in signature(self.mlp.forward).parameters
 
     def sublayers(self, context: Context, dropout: float, recompute: bool) -> list["Sublayer"]:
         inputs = context.trace.hidden if context.trace else None
         mixer = partial(getattr(self, self._mixer), context=context)
+        mlp = partial(self.mlp, context=context) if self._mlp_takes_context else self.mlp
         return [
             Sublayer(self.attention_norm, mixer, dropout, recompute, inputs, self.attention_output_norm, self._scale),
-            Sublayer(self.mlp_norm, self.mlp, dropout, recompute, None, self.mlp_output_norm, self._scale),
+            Sublayer(self.mlp_norm, mlp, dropout, recompute, None, self.mlp_output_norm, self._scale),
         ]
 
 

@@ -31,9 +31,9 @@ class Standard(nn.Module):
 class Mixer(nn.Module):
     """Moves the stream a gated step towards an attention over earlier layers' outputs."""
 
-    def __init__(self, width: int, mixer_width: int, sources: int) -> None:
+    def __init__(self, width: int, mixer_width: int, sources: int, gate_start: float) -> None:
         super().__init__()
-        self.gate = nn.Parameter(torch.full((1,), -4.0))  # nearly closed: the sigmoid is 0.018
+        self.gate = nn.Parameter(torch.full((1,), gate_start).logit())
         if sources > 1:
             self.query = nn.Linear(width, mixer_width, bias=False)
             self.key = nn.Linear(width, mixer_width, bias=False)
@@ -56,7 +56,7 @@ class Gated(nn.Module):
         self.ends_layer = [wiring.ends_layer(index) for index in range(len(wiring.sublayers))]
         self.mixers = nn.ModuleDict(
             {
-                str(index): Mixer(spec.width, wiring.mixer_width, count)
+                str(index): Mixer(spec.width, wiring.mixer_width, count, spec.gate_start)
                 for index, count in enumerate(self.sources)
                 if count
             }

@@ -13,7 +13,7 @@ from lmkiln.core.spec import IGNORED, Spec
 from lmkiln.errors import UserError
 from lmkiln.nn import ops
 from lmkiln.nn.context import Context, KeyValueStore, Trace
-from lmkiln.nn.layers import Layer, Norm, Parts, dense_stages
+from lmkiln.nn.layers import Embedding, Layer, Norm, Parts, dense_stages
 from lmkiln.nn.lora import FrozenMatrix
 from lmkiln.nn.loss import head_loss
 from lmkiln.nn.residuals import RESIDUALS
@@ -37,7 +37,11 @@ class Transformer(nn.Module):
         self.recompute = False  # activation checkpointing
         self.kept_tokens: int | None = None  # past this many in a pass, only the last layers keep their activations
         self.frozen_head: FrozenMatrix | None = None  # a faster copy for training
-        self.embed = nn.Embedding.from_pretrained(torch.empty(spec.vocab_size, spec.width), freeze=False)
+        self.embed = plugin.get("embed", Embedding)(spec)
+        if spec.tied and getattr(self.embed, "weight", torch.empty(0)).shape != (spec.vocab_size, spec.width):
+            raise UserError(
+                "A tied head is the embedding's `weight`. Give the plug-in's one, or set model.tied to false."
+            )
         if spec.positions == "learned":
             self.positions = nn.Embedding.from_pretrained(torch.empty(spec.context, spec.width), freeze=False)
         if spec.distance_buckets:
@@ -57,7 +61,7 @@ class Transformer(nn.Module):
         if spec.second_text:
             self.second_text = nn.Parameter(torch.zeros(spec.width))
         self.dense, self.scorer = dense_stages(spec, spec.dense), dense_stages(spec, spec.scorer)
-        if not self.embed.weight.is_meta:
+        if not self.head_weight.is_meta:
             self._initialize(int(torch.randint(1 << 31, ())) if seed is None else seed)
 
     @classmethod
@@ -89,7 +93,7 @@ class Transformer(nn.Module):
 
     @property
     def head_weight(self) -> Tensor:
-        return self.embed.weight if self.spec.tied else self.head.weight
+        return cast(Tensor, self.embed.weight) if self.spec.tied else self.head.weight
 
     @property
     def working_head(self) -> Tensor | FrozenMatrix:
@@ -169,7 +173,7 @@ class Transformer(nn.Module):
         if dropout:
             x = ops.current().add(None, x, dropout)
 
-        layers = cast(list[Layer], self.layers)
+        context.embeddings, layers = x, cast(list[Layer], self.layers)
         recomputed = self._recomputed(len(x) * time) if self.training else 0
         sublayers = [
             each for at, layer in enumerate(layers) for each in layer.sublayers(context, dropout, at < recomputed)

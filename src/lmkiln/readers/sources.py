@@ -18,7 +18,7 @@ from lmkiln.system.progress import counted, remark
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 _NOT_DATA = {"__pycache__", "node_modules", "__macosx", "thumbs.db", "desktop.ini"}
-_FOLDER_MARKS = {"lmkiln.json", "tokenizer.json", "pyvenv.cfg"}  # of a model, a study or an environment
+_FOLDER_MARKS = {"lmkiln.json", "lmkiln-sizes.json", "tokenizer.json", "pyvenv.cfg"}  # of a model, study or environment
 _PICTURES = {".png", ".jpg", ".jpeg", ".gif", ".webp", ".svg", ".ico", ".bmp", ".tif", ".tiff", ".heic"}
 _LAID_OUT = {".doc", ".odt", ".rtf", ".ppt", ".pptx", ".pages", ".numbers"}
 _NOT_TEXT = _PICTURES | _LAID_OUT

@@ -1,98 +1,59 @@
-"""What a study holds fixed for all of its runs, and how each variant departs from that."""
+"""What a study holds fixed for all of its runs: chosen once, and stored in its folder."""
 
-import re
-from collections.abc import Mapping
+import logging
+from collections.abc import Sequence
+from math import ceil
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
+import torch
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_validator
 
-from lmkiln.core.checkpoint import Result
-from lmkiln.core.presets import make_spec
-from lmkiln.core.spec import Spec
+from lmkiln.core import checkpoint
+from lmkiln.core.checkpoint import Checkpoint, Manifest
+from lmkiln.core.presets import DEFAULT_PRESET
+from lmkiln.core.tokenizer import Tokenizer
 from lmkiln.errors import UserError, validated
+from lmkiln.formats import open_checkpoint, open_tokenizer
+from lmkiln.nn.devices import fast_precision
 from lmkiln.study.statistics import MOST_SEEDS
-from lmkiln.system import storage
+from lmkiln.study.variant import Variant
+from lmkiln.training import machine
+from lmkiln.training.choosing import open_task
+from lmkiln.training.config import RunConfig
+from lmkiln.training.distributed import World
 from lmkiln.training.machine import Machine
 from lmkiln.training.plan import DataSettings
 from lmkiln.training.planner import Planner
-from lmkiln.training.settings import TrainSettings, normalise_keys
+from lmkiln.training.scoring import Part
+from lmkiln.training.settings import TrainSettings
+from lmkiln.training.task import Task
+from lmkiln.training.tasks import LANGUAGE_MODELLING
 
-FORMAT_VERSION = 1
-# Deep enough for ideas about depth to show.
-LADDER = ((8, 64), (8, 96), (8, 128), (8, 192), (8, 256), (9, 384), (12, 512), (12, 768), (16, 1024))
+log = logging.getLogger(__name__)
+
+DESIGN = "study.json"
+FORMAT_VERSION = 2  # version 1 is the same without the fields that have defaults here, and always on text
+# (layers, width): deep enough for ideas about depth to show, and wide enough for three heads.
+LADDER = ((6, 96), (8, 128), (8, 192), (8, 256), (9, 384), (12, 512), (12, 768), (16, 1024))
 SHAPE = ("layers", "width", "heads", "context", "vocab_size")
-_NAME = r"\w[\w.+-]{0,39}"
-_SWEEP_SEED = 1_000_003  # no reported run has it
-
-
-class Variant(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    name: str = Field(pattern=f"^{_NAME}$")  # also a folder's
-    preset: str | None = None
-    model: dict[str, str] = {}
-    train: dict[str, str] = {}
-    plugin: str | None = None
-    plugin_checksum: str | None = None
-
-    @classmethod
-    def parse(cls, text: str) -> "Variant":
-        """From NAME, or NAME:key=value,key=value."""
-        name, _, listed = text.partition(":")
-        if not re.fullmatch(_NAME, name):
-            raise UserError(f"A variant starts with a short name, as in gated:model.residual=gated; not {text!r}.")
-        fields: dict[str, Any] = {"model": {}, "train": {}}
-        for change in filter(None, listed.split(",")):
-            key, equals, value = map(str.strip, change.partition("="))
-            section, dot, setting = key.partition(".")
-            if not equals:
-                raise UserError(f"In the variant {name}, {change!r} must be key=value.")
-            if dot and section in ("model", "train"):
-                fields[section] |= normalise_keys({setting: value}, section)
-            elif key in ("preset", "plugin"):
-                fields[key] = value
-            else:
-                raise UserError(
-                    f"In the variant {name}, the key {key!r} must be "
-                    f"model.{setting or key}, train.{setting or key}, preset or plugin."
-                )
-        if plugin := fields.get("plugin"):
-            if not Path(plugin).is_file():
-                raise UserError(f"There is no Python file {plugin} to plug in.")
-            fields["plugin_checksum"] = storage.checksum(Path(plugin)).hex()
-        validated(TrainSettings, fields["train"], "train")
-        return cls(name=name, **fields)
-
-    def changes(self) -> list[str]:
-        listed = [f"{key}={value}" for key in ("preset", "plugin") if (value := getattr(self, key))]
-        return listed + [
-            f"{section}.{key}={value}"
-            for section in ("model", "train")
-            for key, value in getattr(self, section).items()
-        ]
-
-
-class Score(Result):
-    """How one run ended."""
-
-    bits_per_byte: float | None  # None if it diverged
-    untrained_bits_per_byte: float
-    curve: list[tuple[int, float, float]]  # tokens, seconds, bits per byte
-    tokens_per_second: float
-    peak_memory: int
+DEFAULT_SECONDS = 30.0  # a study of two variants then takes about seven minutes
+_FEWEST_SCORED = 12  # held-out rows; a sweep chooses on a third of them
 
 
 class Design(BaseModel):
-    """Chosen once, when the study begins."""
-
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     format_version: int = FORMAT_VERSION
     asked: dict[str, str]
+    task: str = "text"
     fingerprint: str
+    base: str | None = None  # the fingerprint of the model that is tuned
+    lora: int | None = None
+    manifest: Manifest | None = None  # of the common model
     data: DataSettings
     data_tokens: PositiveInt
+    sequence_length: PositiveInt | None = None  # where it does not follow the context
     machine: Machine
     preset: str
     model: dict[str, Any]  # the sizes, and what the user fixed for all variants
@@ -106,30 +67,102 @@ class Design(BaseModel):
     def _typed(cls, train: dict[str, Any]) -> dict[str, Any]:
         return TrainSettings(**train).model_dump(include={*train, "batch_size"})
 
-    def spec(self, variant: Variant) -> Spec:
-        return make_spec(variant.preset or self.preset, **self.model | variant.model)
+    @classmethod
+    def read(cls, folder: Path) -> "Design":
+        fields = checkpoint.read_json(folder / DESIGN)
+        checkpoint.check_version(fields.get("format_version"), FORMAT_VERSION, folder / DESIGN)
+        return validated(cls, fields | {"format_version": FORMAT_VERSION}, DESIGN)
 
-    def settings(self, variant: Variant, seed: int | None, rate: float = 1.0, share: float = 1.0) -> TrainSettings:
-        """For one run, at `rate` times the learning rates and `share` of the budget. A seed of None is the sweep's."""
-        own = validated(TrainSettings, variant.train, "train").model_dump(include=set(variant.train))
-        given, spec = self.train | own, self.spec(variant)
-        common = make_spec(self.preset, **self.model)
-        tokens = self.train["batch_size"] * (self.train.get("sequence_length") or common.context)
-        length = given.get("sequence_length") or spec.context
-        given["batch_size"] = own.get("batch_size") or max(1, round(tokens / length))
-        if given.get("steps") and "steps" not in own:  # equal tokens, whatever a variant's batch is
-            given["steps"] = max(1, round(given["steps"] * tokens / (given["batch_size"] * length)))
-        preset = variant.preset or self.preset
-        # The rule sees the common architecture, so that no variant gets other rates or regularisation by accident.
-        planner = Planner(self.machine, given.get("seconds"), preset, {}, given).fixing(sequence_length=length)
-        chosen = planner.settings(
-            common.model_copy(update={"context": spec.context}), self.data_tokens, short_start=False
-        )
-        fixed: Mapping[str, Any] = {
-            "seed": given.get("seed", 0) + (_SWEEP_SEED if seed is None else seed),
-            "steps": given.get("steps") and max(1, round(given["steps"] * share)),
-            "seconds": chosen.seconds and chosen.seconds * share,
-            "lr": chosen.lr * rate,
-            "adam_lr": chosen.adam_lr * rate,
+    @property
+    def task_choice(self) -> str:
+        """As --task takes it."""
+        return "lm" if self.task in LANGUAGE_MODELLING else self.task
+
+    def check(self, options: RunConfig, subject: "Subject", sweep: Sequence[float]) -> None:
+        """Refuse to go on with anything that would make new runs unlike the old."""
+        resolved = {
+            f"{section}.{key}": str(value).lower()
+            for section in ("model", "train")
+            for key, value in getattr(self, section).items()
         }
-        return chosen.model_copy(update={**fixed, "early_stop": False, "keep": "last"})
+        had = resolved | {"preset": self.preset, "task": self.task_choice} | self.asked
+        had |= {"data": self.fingerprint, "base": str(self.base), "sweep": str(self.sweep)}
+        asked = options.asked() | {"data": subject.task.fingerprint, "sweep": str(sorted(set(sweep)) or self.sweep)}
+        asked["base"] = str(subject.base and subject.base.fingerprint())
+        if self.base and not options.base and asked["base"] != self.base:
+            raise UserError(f"The study went on from {self.asked.get('base', 'a model')}. Give the same --from again.")
+        for name in (name for name, value in asked.items() if had.get(name) != value):
+            raise UserError(
+                f"The study in {options.out} began with other {'--from' if name == 'base' else name}, and its runs "
+                "would not compare. Name another --out."
+            )
+
+
+class Subject(NamedTuple):
+    """What is learnt, and from which model."""
+
+    task: Task
+    base: Checkpoint | None
+    base_name: str | None
+
+    @classmethod
+    def open(cls, options: RunConfig, from_scratch: bool, began: Design | None) -> "Subject":
+        """As in `train`, a task may have a usual base. It is not taken for a study of architectures."""
+        name = options.base
+        base = open_checkpoint(name) if name else None
+        task = open_task(options, began.task if began else None, base, float("inf"), Part())
+        tuning = began.base is not None if began else not (from_scratch or options.names_architecture)
+        if base is None and tuning and (name := task.default_base()):
+            base = open_checkpoint(name)
+        return cls(task, base, str(name) if name else None)
+
+
+def new_design(
+    options: RunConfig, subject: Subject, sweep: Sequence[float], device: torch.device, threads: int
+) -> tuple[Design, Tokenizer]:
+    (task, base, _), given = subject, dict(options.train)
+    if not given.get("steps"):
+        given.setdefault("seconds", DEFAULT_SECONDS)
+    precision = given.get("precision") or fast_precision(device)
+    described = machine.describe(device, precision, threads, World(), timed="seconds" in given)
+    planner = Planner(
+        described,
+        given.get("seconds"),
+        options.preset or DEFAULT_PRESET,
+        options.model,
+        given,
+        options.size,
+        base,
+        options.lora,
+        base.tokenizer if base else open_tokenizer(options.tokenizer) if options.tokenizer else None,
+        ladder=LADDER,
+        studying=True,
+    )
+    plan = task.plan(planner)
+    # Only some architectures can read a shared prefix once, and they would get more examples into a step.
+    plan = plan if base else plan.replace(data=plan.data.model_copy(update={"shared": 0}))
+    task.prepare(plan)
+    if task.validation is None or (task.name != "text" and task.validation.terms < _FEWEST_SCORED):
+        raise UserError("There is too little data to hold any out and score on. Give more, or a --val file.")
+    log.info(f"Data      {task.summary}")
+    settings = plan.settings
+    steps = ceil(plan.planned_tokens / (settings.batch_size * plan.sequence_length))
+    if given != options.train and steps == settings.steps:  # the default time would wear out so little data
+        given = options.train | {"steps": steps}
+    design = Design(
+        asked=options.asked(),
+        task=task.name,
+        fingerprint=task.fingerprint,
+        base=base.fingerprint() if base else None,
+        lora=options.lora,
+        manifest=plan.manifest,
+        data=plan.data,
+        data_tokens=task.batches.size,
+        sequence_length=settings.sequence_length,
+        machine=described,
+        preset=planner.preset,
+        model=dict(options.model) | ({} if base else plan.spec.model_dump(include=set(SHAPE))),
+        train=given | {"batch_size": settings.batch_size},
+        sweep=sorted(set(sweep)),
+    )
+    return design, plan.tokenizer

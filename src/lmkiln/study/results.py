@@ -1,134 +1,94 @@
-"""A finished study as data, and as a table for the terminal."""
+"""A finished study as data."""
 
-import shlex
+from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean, median
 from typing import Any
 
-from lmkiln.study.design import Score
-from lmkiln.study.statistics import ALPHA, MOST_SEEDS, paired
+from lmkiln.study import wording
+from lmkiln.study.command import reproducing_command
+from lmkiln.study.control import judge
+from lmkiln.study.movement import Movement
+from lmkiln.study.runner import Score
+from lmkiln.study.statistics import ALPHA, paired
 from lmkiln.study.study import Run, Study
-from lmkiln.system.progress import counted, duration, quantity
+from lmkiln.training.config import RunConfig
+from lmkiln.training.planner import flops_per_token
 
-COLUMNS = (
-    "variant",
-    "bits per byte",
-    "difference",
-    "95% interval",
-    "verdict",
-    "parameters",
-    "tokens/s",
-    "peak memory",
-    "baseline needs",
-)
 _LONGEST_REACH = 3  # doublings; the half-budget runs say nothing about more
 
 
-def _scores(results: Sequence[Score]) -> list[float]:
-    """A run that diverged counts as a model that learnt nothing."""
-    return [each.bits_per_byte or each.untrained_bits_per_byte for each in results]
+def summarise(studies: Sequence[Study], options: RunConfig) -> dict[str, Any]:
+    """With several sizes, each is under `sizes`, and the other figures are those of the largest."""
+    design, measure = studies[0].design, studies[0].measure
+    comparisons = (len(design.variants) - 1) * len(studies)
+    sizes = sorted((_summarise(study, comparisons) for study in studies), key=lambda each: each["parameters"])
+    summary = {"metric": measure.key, "higher_is_better": measure.higher_is_better, **sizes[-1]}
+    summary |= {"informative": all(each["informative"] for each in sizes), "seeds": design.seeds}
+    summary |= {"confidence": 1 - ALPHA, "command": reproducing_command(studies, options)}
+    summary |= {"sizes": sizes} if studies[0].size else {}
+    return {"conclusion": wording.conclusion(summary)} | summary
 
 
-def summarise(study: Study, arguments: Sequence[str]) -> dict[str, Any]:
-    """`arguments` are the data's, as the user gave them."""
-    design = study.design
-
+def _summarise(study: Study, comparisons: int) -> dict[str, Any]:
     def finished(runs: Sequence[Run]) -> list[Score]:
         return [result for run in runs if (result := study.result(run))]
 
-    first = design.variants[0]
-    baseline = finished(study.runs(first))
-    halves = _scores(finished(study.runs(first, 0.5)))
-    doubling = fmean(half - whole for half, whole in zip(halves, _scores(baseline), strict=False)) if halves else 0.0
+    measure, sign = study.measure, 1 if study.measure.higher_is_better else -1
+    baseline, halves = (finished(study.runs(study.baseline, control)) for control in (None, "half"))
+    control = judge(study, baseline, finished(study.runs(study.baseline, "frozen")))
+    doubling = fmean(
+        [sign * (whole.counted - half.counted) for half, whole in zip(halves, baseline, strict=False)] or [0]
+    )
     variants = []
-    for variant in design.variants:
-        results = finished(study.runs(variant))
+    for variant in study.design.variants:
+        results, plan = finished(study.runs(variant)), study.plans[variant.name]
+        medians = ("tokens", "seconds", "tokens_per_second", "peak_memory")
         entry: dict[str, Any] = {
             "name": variant.name,
             "changes": variant.changes(),
-            "bits_per_byte": [each.bits_per_byte for each in results],
-            "diverged": [seed for seed, each in enumerate(results) if each.bits_per_byte is None],
-            "mean": fmean(_scores(results)),
+            measure.key: [each.score for each in results],
+            "diverged": [seed for seed, each in enumerate(results) if each.score is None],
+            "mean": fmean(each.counted for each in results),
             "verdict": "baseline",
-            "parameters": study.specs[variant.name].num_parameters(),
+            "parameters": plan.spec.num_parameters(),
             "rate": study.rate(variant),
-            **{
-                name: median(getattr(each, name) for each in results)
-                for name in ("tokens", "seconds", "tokens_per_second", "peak_memory")
-            },
+            "sweep": {f"{rate:g}": score for rate, score in study.swept(variant).items()},
+            **{name: median(getattr(each, name) for each in results) for name in medians},
+            "budget": plan.settings.model_dump(include={"steps", "seconds"}, exclude_none=True),
             "curves": [each.curve for each in results],
         }
-        if variant is not first:
-            difference = paired(_scores(results), _scores(baseline), len(design.variants) - 1)
+        entry["flops"] = entry["tokens"] * flops_per_token(plan.spec, plan.sequence_length, bool(plan.lora))
+        if variant is not study.baseline:
+            scores = ([each.counted for each in some] for some in (results, baseline))
+            step = 1 / (baseline[0].rows or float("inf"))
+            difference = paired(next(scores), next(scores), comparisons, measure.higher_is_better, step)
+            gain = sign * difference.mean
             entry |= {"difference": difference.mean, "interval": difference.interval, "verdict": difference.verdict}
-            within_reach = abs(difference.mean) < _LONGEST_REACH * doubling
             entry["seeds_needed"] = difference.seeds_needed
-            entry["baseline_compute_to_match"] = 2 ** (-difference.mean / doubling) if within_reach else None
-        variants.append(entry)
-
-    spec, seconds = study.specs[first.name], design.train.get("seconds")
-    tokens = f"{quantity(variants[0]['tokens'])} tokens"
-    budget = f"time ({duration(seconds)} a run; the baseline read {tokens})" if seconds else f"tokens ({tokens})"
-    scope = (
-        f"This holds for {quantity(spec.num_parameters())} parameters ({counted(spec.layers, 'layer')}, "
-        f"width {spec.width}) at equal {budget}, over {counted(design.seeds, 'seed')}."
-    )
-    command = [
-        "lmkiln",
-        "compare",
-        *arguments,
-        "--out",
-        str(study.folder),
-        "--seeds",
-        str(design.seeds),
-        "--preset",
-        design.preset,
-    ]
-    for section in ("model", "train"):
-        command += [
-            word for key, value in getattr(design, section).items() for word in (f"--{section}.{key}", str(value))
-        ]
-    command += ["--sweep", ",".join(f"{rate:g}" for rate in design.sweep)] if design.sweep else []
-    for variant in design.variants:
-        command += ["--variant", ":".join(filter(None, [variant.name, ",".join(variant.changes())]))]
-    return {
-        "variants": variants,
-        "scope": scope,
-        "seeds": design.seeds,
-        "confidence": 1 - ALPHA,
-        "command": shlex.join(command),
-    }
-
-
-def table(summary: dict[str, Any]) -> list[list[str]]:
-    """A row of COLUMNS for each variant."""
-    rows = []
-    for each in summary["variants"]:
-        verdict, interval, compute = (each["verdict"], each.get("interval"), each.get("baseline_compute_to_match"))
-        if verdict == "inconclusive" and interval and each["difference"]:
-            verdict += (
-                f" (about {each['seeds_needed']} seeds)" if each["seeds_needed"] else f" (over {MOST_SEEDS} seeds)"
+            entry["share_of_layers"] = gain / control["gain"] + 0.0 if control["gain"] > 0 else None
+            entry["baseline_compute_to_match"] = (
+                2 ** (gain / doubling) if abs(gain) < _LONGEST_REACH * doubling else None
             )
-        if each["diverged"]:
-            verdict += f", diverged in {len(each['diverged'])} of {summary['seeds']}"
-        rows.append(
-            [
-                each["name"] + (f" (rates x{each['rate']:g})" if each["rate"] != 1 else ""),
-                f"{each['mean']:.4f}",
-                f"{each['difference']:+.4f}" if "difference" in each else "",
-                f"{interval[0]:+.4f} to {interval[1]:+.4f}" if interval else "",
-                verdict,
-                quantity(each["parameters"]),
-                quantity(each["tokens_per_second"]),
-                f"{quantity(each['peak_memory'])}B",
-                f"{compute:.2f}x" if compute else "",
-            ]
-        )
-    return rows
+            entry["own_parameters"] = own = _own_parameters(results)
+            entry["moved"] = all(each["moved"] for each in own) if own else None
+        variants.append(entry)
+    for entry in variants:
+        entry["rank"] = 1 + sum(sign * other["mean"] > sign * entry["mean"] for other in variants)
+    spec = study.spec
+    summary = {name: control.pop(name) for name in ("informative", "budget_needed")}
+    summary |= {"variants": variants, "control": control, "size": study.size, "parameters": spec.num_parameters()}
+    summary["shape"] = spec.model_dump(include={"layers", "width", "heads", "context", "vocab_size"})
+    return summary | {"scope": wording.scope(summary, study.shape, study.design.seeds, baseline[0].rows)}
 
 
-def as_text(summary: dict[str, Any]) -> str:
-    rows = [list(COLUMNS), *table(summary)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join([*lines, "", summary["scope"]])
+def _own_parameters(results: Sequence[Score]) -> list[dict[str, Any]]:
+    """The mean over the seeds, for each group."""
+    groups = defaultdict(list)
+    for movement in (movement for result in results for movement in result.movements):
+        groups[movement.name].append(movement)
+    means = [
+        Movement(name=name, **{key: fmean(getattr(each, key) for each in seeds) for key in ("start", "end", "change")})
+        for name, seeds in groups.items()
+    ]
+    return [each.model_dump() | {"moved": each.moved} for each in means]

@@ -1,4 +1,4 @@
-"""A study's runs, one at a time on each device, and each in a new process so that its speed and memory are its own.
+"""A study's runs, each in a new process so that its speed and memory are its own.
 
 A worker reads a job a line on stdin, and answers with a line when it has ended. It imports torch once, and on Linux
 forks for each run. multiprocessing starts in the worker because in our process it would run a user's script again.
@@ -7,90 +7,67 @@ forks for each run. multiprocessing starts in the worker because in our process 
 import json
 import multiprocessing
 import os
-import queue
 import signal
+import subprocess
 import sys
-import tempfile
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from itertools import islice
+from collections.abc import Callable
+from contextlib import suppress
 from subprocess import PIPE
-from typing import Any
-
-import torch
+from typing import IO, Any
 
 from lmkiln.errors import UserError
 from lmkiln.study import runner
 from lmkiln.study.runner import Job
 from lmkiln.system.processes import python_module
+from lmkiln.training.tasks import task_class
 
 
-def run_jobs(
-    jobs: Sequence[Callable[[str, int], Job]], device: torch.device, threads: int
-) -> Generator[tuple[int, str], None, None]:
-    """Each job is made for a device and a number of threads. When it ends, yields its index and what it printed.
+class Worker:
+    """Does one job at a time on its device. Its process starts with the first, and again if it has died."""
 
-    Closing the iterator, or Ctrl-C, makes the runs under way save and stop.
-    """
-    every_card = device.type == "cuda" and device.index is None
-    devices = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if every_card else [str(device)]
-    waiting, ended = iter(enumerate(jobs)), queue.SimpleQueue[tuple[str, int, str]]()
-    with ExitStack() as stack:
-        workers = {name: stack.enter_context(_worker()) for name in devices[: len(jobs)]}
+    def __init__(self, device: str, threads: int, printed: IO[bytes]) -> None:
+        self.device, self.threads, self._printed = device, threads, printed
+        self._process: subprocess.Popen[bytes] | None = None
 
-        def start_next(name: str) -> None:
-            for index, make in islice(waiting, 1):
-                job = make(name, max(1, threads // len(devices)))
-                threading.Thread(target=wait_for, args=(name, index, job), daemon=True).start()
+    def start(self, job: Job, on_end: Callable[[str], None]) -> None:
+        """Another thread calls `on_end` with the run's complaint: none if it finished, or was killed."""
+        if self._process is None or self._process.poll() is not None:
+            self.stop()
+            environment = os.environ | {"PYTHONIOENCODING": "utf-8"}
+            self._process = python_module(
+                __name__, stdin=PIPE, stdout=PIPE, stderr=self._printed, environment=environment
+            )
+        process = self._process
+        threading.Thread(target=lambda: on_end(self._carry_out(process, job)), daemon=True).start()
 
-        def wait_for(name: str, index: int, job: Job) -> None:
-            ended.put((name, index, workers[name](job)))
+    def _carry_out(self, process: "subprocess.Popen[bytes]", job: Job) -> str:
+        assert process.stdin and process.stdout
+        with suppress(OSError, ValueError):  # it is gone, or has been stopped
+            start = self._printed.tell()
+            process.stdin.write(json.dumps(job.model_dump(mode="json")).encode() + b"\n")
+            process.stdin.flush()
+            failed = process.stdout.readline() == b"failed\n"
+            self._printed.seek(start)
+            printed = self._printed.read().decode(errors="replace").strip()
+            return printed if failed else ""
+        return ""
 
-        for name in workers:
-            start_next(name)
-        left = len(jobs)
-        while left:
-            with suppress(queue.Empty):
-                name, index, printed = ended.get(timeout=0.2)  # Windows sees Ctrl-C only between waits
-                yield index, printed
-                start_next(name)
-                left -= 1
-
-
-@contextmanager
-def _worker() -> Iterator[Callable[[Job], str]]:
-    environment = os.environ | {"PYTHONIOENCODING": "utf-8"}
-    with (
-        tempfile.TemporaryFile() as printed,
-        python_module(__name__, stdin=PIPE, stdout=PIPE, stderr=printed, environment=environment) as process,
-    ):
-
-        def carry_out(job: Job) -> str:
-            assert process.stdin and process.stdout
-            with suppress(OSError, ValueError):  # it is gone, or has been closed
-                start = printed.tell()
-                process.stdin.write(json.dumps(job.model_dump(mode="json")).encode() + b"\n")
-                process.stdin.flush()
-                process.stdout.readline()
-                printed.seek(start)
-                return printed.read().decode(errors="replace").strip()
-            return ""
-
-        try:
-            yield carry_out
-        except BaseException:
+    def stop(self) -> None:
+        """A run that is under way saves itself first."""
+        if process := self._process:
             if sys.platform != "win32":  # there it would kill, and the console passes Ctrl-C on itself
                 process.terminate()
                 process.wait()
-            raise
+            with suppress(OSError), process:
+                self._process = None
 
 
-def _run(line: bytes) -> None:
+def _run(job: Job) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     try:
-        runner.run(Job.model_validate(json.loads(line)))
+        runner.run(job)
     except (UserError, OSError, KeyboardInterrupt) as error:
         sys.exit(str(error))
 
@@ -102,10 +79,12 @@ def _serve() -> None:
     answers = os.dup(1)
     os.dup2(2, 1)  # what a plug-in prints is not an answer
     for line in sys.stdin.buffer:
-        child = context.Process(target=_run, args=(line,), daemon=True)
+        job = Job.model_validate(json.loads(line))
+        task_class((job.manifest.training or {})["task"])  # imported once, before the fork
+        child = context.Process(target=_run, args=(job,), daemon=True)
         child.start()
         child.join()
-        os.write(answers, b"\n")
+        os.write(answers, b"failed\n" if child.exitcode > 0 else b"ended\n")
 
 
 if __name__ == "__main__":

@@ -36,6 +36,7 @@ class RunConfig(BaseModel):
     train: dict[str, Any]
     base: str | os.PathLike[str] | None = None
     plugin: str | os.PathLike[str] | None = None
+    plugin_settings: dict[str, Any] = {}
     lora: Annotated[int, Field(ge=1, le=1024)] | None = None
     task: str | None = None
     tokenizer: str | os.PathLike[str] | None = None
@@ -79,6 +80,10 @@ class RunConfig(BaseModel):
         seconds: float | None = self.train.get("seconds", None if self.train.get("steps") else DEFAULT_SECONDS)
         return seconds
 
+    @property
+    def names_architecture(self) -> bool:
+        return bool(self.preset or self.size or self.tokenizer or self.model)
+
     def sources(self) -> tuple[Source, Source | None]:
         """The files to train on, and those to validate on if any were named."""
         source = Source.find(self.data, self.reading)
@@ -89,6 +94,7 @@ class RunConfig(BaseModel):
         flat = {name: value for name, value in self if name not in _CIRCUMSTANCES}
         for section in ("model", "train"):
             flat |= {f"{section}.{name}": value for name, value in flat.pop(section).items() if name not in ADJUSTABLE}
+        flat |= {f"plugin.{name}": value for name, value in flat.pop("plugin_settings").items()}
         # Of a path only the name is kept: a model's folder is often shared.
         return {
             name: Path(value).name if name in ("tokenizer", "base", "plugin") else str(value).lower()

@@ -4,11 +4,15 @@ Weights of one shape live in one stack, so an update is a few large operations i
 Groups are independent, so that several threads can each update their own.
 """
 
+import io
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lmkiln.nn.plugins import MakeOptimizer, Plugin
 from lmkiln.training.settings import TrainSettings
 
 # The last three quintic steps of Amsel et al., "The Polar Express" (2025). They bring singular values from a
@@ -122,7 +126,46 @@ class Muon(Group):
         return super().state() | {f"{name}/variance": part for name, part in variances}
 
 
-def make_groups(replicas: Sequence[nn.Module], settings: TrainSettings) -> list[list[Group]]:
+class Plugged(Group):
+    """All the parameters, under a plug-in's torch optimizer."""
+
+    STATE = "optimizer"  # its name among a saved run's tensors
+
+    def __init__(
+        self, members: Mapping[str, Sequence[nn.Parameter]], groups: list[dict[str, Any]], make: MakeOptimizer
+    ) -> None:
+        super().__init__(members, 1.0, 0.0)
+        self._parameters = [(copies[0], copies[0].data, copies[0].grad) for copies in members.values()]
+        self._optimizer = make(groups)
+        self._rates = [group["lr"] for group in self._optimizer.param_groups]
+
+    def _descend(self, gradient: Tensor, step: int, rate: float) -> None:
+        for group, peak in zip(self._optimizer.param_groups, self._rates, strict=True):
+            group["lr"] = peak * rate
+        self._optimizer.step()
+        # An optimizer may give a parameter new tensors, which the other replicas would not see.
+        for parameter, weight, own_gradient in self._parameters:
+            if parameter.data_ptr() != weight.data_ptr():
+                parameter.data = weight.copy_(parameter)
+            parameter.grad = own_gradient
+
+    def state(self) -> dict[str, Tensor]:
+        """A copy, since a torch optimizer makes its tensors as it goes."""
+        torch.save(self._optimizer.state_dict(), saved := io.BytesIO())
+        return {self.STATE: torch.frombuffer(saved.getbuffer(), dtype=torch.uint8)}
+
+    def restore(self, saved: np.ndarray) -> None:
+        self._optimizer.load_state_dict(torch.load(io.BytesIO(saved.tobytes()), "cpu", weights_only=True))
+
+
+def with_optimizer(train: Mapping[str, Any], plugin: Plugin | None) -> dict[str, Any]:
+    """A plug-in's optimizer gets the rates that AdamW would, unless the user asks for Muon's."""
+    return ({"optimizer": "adamw"} if plugin and plugin.optimizer else {}) | dict(train)
+
+
+def make_groups(
+    replicas: Sequence[nn.Module], settings: TrainSettings, plugged: MakeOptimizer | None = None
+) -> list[list[Group]]:
     """A list of groups for each replica's thread, of about equal cost. The replicas come to share weights."""
     trained = {
         name: [replica.get_parameter(name) for replica in replicas]
@@ -140,6 +183,21 @@ def make_groups(replicas: Sequence[nn.Module], settings: TrainSettings) -> list[
             return name if untied and name in _TABLE_RATES else "table", ()
         return ("muon", shape) if settings.optimizer == "muon" else ("matrix", ())
 
+    def rate_and_decay(kind: str) -> tuple[float, float]:
+        if kind in ("muon", "matrix"):
+            return settings.lr, settings.weight_decay
+        decay = 0.0 if kind == "vector" else _TABLE_DECAY * settings.weight_decay
+        return settings.adam_lr * _TABLE_RATES.get(kind, 1.0), decay
+
+    if plugged and trained:
+        listed: dict[str, dict[str, Any]] = {}
+        for name, copies in trained.items():
+            rate, decay = rate_and_decay(kind := role(name)[0])
+            shown = {"muon": "matrix", "matrix": "matrix", "vector": "vector"}.get(kind, "table")
+            own = listed.setdefault(kind, {"params": [], "kind": shown, "lr": rate, "weight_decay": decay})
+            own["params"].append(copies[0])
+        return [[Plugged(trained, list(listed.values()), plugged)], *([] for _ in replicas[1:])]
+
     def cost(name: str) -> int:
         weight = trained[name][0]
         return weight.numel() * (1 + (min(weight.shape) // 32 if role(name)[0] == "muon" else 0))
@@ -154,10 +212,7 @@ def make_groups(replicas: Sequence[nn.Module], settings: TrainSettings) -> list[
     def group(kind: str, members: dict[str, list[nn.Parameter]]) -> Group:
         if kind == "muon":
             dtype = torch.bfloat16 if settings.precision == "bf16" else torch.float32
-            return Muon(members, settings.lr, settings.weight_decay, dtype)
-        if kind == "matrix":
-            return AdamW(members, settings.lr, settings.weight_decay)
-        decay = 0.0 if kind == "vector" else _TABLE_DECAY * settings.weight_decay
-        return AdamW(members, settings.adam_lr * _TABLE_RATES.get(kind, 1.0), decay)
+            return Muon(members, *rate_and_decay(kind), dtype)
+        return AdamW(members, *rate_and_decay(kind))
 
     return [[group(kind, members) for (kind, _), members in share.items()] for share in shares]

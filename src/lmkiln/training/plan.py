@@ -52,6 +52,7 @@ class RunPlan(BaseModel):
     asked: dict[str, str]
     fingerprint: str  # of the data
     sources: dict[str, str] = {}  # fingerprints of the base model and of the plug-in, where there are any
+    plugin_settings: dict[str, bool | int | float | str] = {}
     planned_tokens: int = Field(ge=1, lt=1 << 80)
     data: DataSettings
     settings: TrainSettings

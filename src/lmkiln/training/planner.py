@@ -56,6 +56,9 @@ class Planner:
     asked: Mapping[str, str] = field(default_factory=dict)  # to be kept in the plan
     has_plugin: bool = False
     ladder: Sequence[tuple[int, int]] = _LADDER
+    # A study needs several heads, and layers that matter early: a short context and a small vocabulary see to that.
+    studying: bool = False
+    data_share: float | None = None  # where that has been settled already
 
     def fixing(self, **train: Any) -> "Planner":
         """With these training settings, unless the user gave others."""
@@ -77,8 +80,7 @@ class Planner:
         if self.seconds is None or machine.peak_flops is None:
             return int(fixed or 1)
         tokens = self.batch_size(spec) * self.length(spec) / machine.ranks
-        products = 4 if self.lora else 6  # operations for each weight and token; frozen weights need no gradient
-        flops = tokens * (products * _working_size(spec) + 8 * spec.layers * spec.width * self.length(spec))
+        flops = tokens * flops_per_token(spec, self.length(spec), bool(self.lora))
         if not self._is_pretrained(spec):
             flops += 10 * _body_size(spec) * spec.width  # Muon
         if machine.device == "cpu":  # the second term is Python's time for each layer
@@ -98,7 +100,7 @@ class Planner:
 
         It is a power of two, so that budgets which are alike find the same tokens in the cache.
         """
-        return min(1.0, 2.0 ** ceil(log2(max(1e6, 1.5 * self.tokens(spec)) / data_tokens)))
+        return self.data_share or min(1.0, 2.0 ** ceil(log2(max(1e6, 1.5 * self.tokens(spec)) / data_tokens)))
 
     def _is_pretrained(self, spec: Spec) -> bool:
         return self.base is not None and (self.lora is not None or spec.num_parameters() > PRETRAINED_SIZE)
@@ -155,17 +157,18 @@ class Planner:
         }
         kv_heads, width = sizes.get("kv_heads", 1), sizes.get("width", shape["width"])
         if "heads" not in sizes and ("heads" not in shape or sizes.keys() - {"layers"}):
-            size = sizes.get("head_size") or gcd(64, width // kv_heads)
+            size = sizes.get("head_size") or gcd(32 if self.studying and width < 256 else 64, width // kv_heads)
             shape["heads"] = max(1, width // size // kv_heads) * kv_heads if size >= 8 else kv_heads
         heads = sizes.get("heads", shape.get("heads", 1))
         if "width" not in sizes and width % (2 * heads):
             shape["width"] = max(1, round(width / heads / 32)) * 32 * heads
         # The layers' size, as a multiple of 3 layers of width 128.
         scale = sizes.get("layers", shape["layers"]) * width**2 / (3 * 128**2)
-        shape.setdefault("context", 128 if data_bytes < 60_000 else 256 if scale < 8 else 512 if scale < 100 else 1024)
+        short = data_bytes < 60_000 or (self.studying and scale < 4)
+        shape.setdefault("context", 128 if short else 256 if scale < 8 else 512 if scale < 100 else 1024)
         if vocab_size is None:
             # A token should occur often enough to be learnt, and the head should not outweigh the layers.
-            affordable = 512 * round(min(5200 * scale**0.3, 32768) / 512)
+            affordable = 512 * round(min((2000 if self.studying else 5200) * scale**0.3, 32768) / 512)
             given.setdefault("vocab_size", min(affordable, 64 * max(5, round((data_bytes / 480 + letters + 100) / 64))))
         elif _whole(given.setdefault("vocab_size", vocab_size), "vocab_size") < vocab_size:
             raise UserError(
@@ -268,6 +271,11 @@ class Planner:
             data=data,
             settings=settings,
         )
+
+
+def flops_per_token(spec: Spec, length: int, lora: bool) -> int:
+    """Of training on sequences of this length. Each weight takes 6 operations, or 4 if it needs no gradient."""
+    return (4 if lora else 6) * _working_size(spec) + 8 * spec.layers * spec.width * length
 
 
 def _body_size(spec: Spec) -> int:

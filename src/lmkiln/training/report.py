@@ -50,6 +50,8 @@ def announce(trainer: Trainer, threads: int) -> None:
         if settings.optimizer == "muon"
         else f"AdamW at {settings.lr:g}"
     )
+    if trainer.optimizer:
+        rates = f"The plug-in's optimizer at {settings.lr:g} and {settings.adam_lr:g}"
     log.info(
         f"Schedule  {rates}; {counted(settings.warmup_steps, 'step')} to warm up, falling to 0 over the last "
         f"{settings.cooldown:.0%}; weight decay {settings.weight_decay:g}, noise {settings.noise:g}"

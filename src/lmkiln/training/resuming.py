@@ -39,6 +39,7 @@ def saved_plan(folder: RunFolder, config: RunConfig, fingerprint: str, sources: 
         )
     resolved = {f"model.{name}": value for name, value in manifest.model.model_dump().items()}
     resolved |= {f"train.{name}": value for name, value in plan.settings.model_dump().items()}
+    resolved |= {f"plugin.{name}": value for name, value in plan.plugin_settings.items()}
     resolved |= {"preset": plan.preset, "task": "lm" if plan.task in LANGUAGE_MODELLING else plan.task}
     had = {name: str(value).lower() for name, value in resolved.items()} | plan.asked
     for name, flag in (("base", "--from"), ("plugin", "--plugin")):
@@ -53,6 +54,8 @@ def saved_plan(folder: RunFolder, config: RunConfig, fingerprint: str, sources: 
                 f"A run goes on with the settings it began with, and this one had {name} {had.get(name, 'unset')}, "
                 f"not {value}. Leave that out, or train on from it with --from {folder.path} and a new --out."
             )
+    if plan.result is None and "plugin" in plan.sources and config.plugin is None:
+        raise UserError(f"This run began with {plan.asked['plugin']}. Name it again with --plugin FILE.")
     if plan.result is None and "base" in plan.asked and config.base is None:
         raise UserError(f"This run went on from {plan.asked['base']}. Give the same --from again.")
     return plan

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 
 from lmkiln.core import checkpoint
-from lmkiln.core.checkpoint import Checkpoint
 from lmkiln.core.presets import DEFAULT_PRESET
 from lmkiln.cpu.packing import REALS
 from lmkiln.engine.runtime import Runtime
@@ -20,21 +19,20 @@ from lmkiln.model import Model
 from lmkiln.nn.devices import DTYPES, fast_precision, memory_advice
 from lmkiln.nn.fused.ops import FusedOps
 from lmkiln.nn.plugins import load_plugin, with_plugin
-from lmkiln.readers.layouts.kinds import kind_of
 from lmkiln.system import storage
 from lmkiln.system.hardware import resolve_threads
 from lmkiln.training import machine, report
 from lmkiln.training.charts import draw_losses, start_importing
+from lmkiln.training.choosing import open_task
 from lmkiln.training.config import ADJUSTABLE, RunConfig
 from lmkiln.training.distributed import World, joined
 from lmkiln.training.frozen import frozen_library
+from lmkiln.training.optimizer import with_optimizer
 from lmkiln.training.plan import RunPlan
 from lmkiln.training.planner import PRETRAINED_SIZE, Planner
 from lmkiln.training.resuming import saved_plan
 from lmkiln.training.state import PICTURE, RunFolder, Saved
 from lmkiln.training.step import give_memory_back
-from lmkiln.training.task import Task
-from lmkiln.training.tasks import learns_preferences, task_class, task_for, task_names
 from lmkiln.training.trainer import SAVE_SECONDS, Trainer
 
 log = logging.getLogger(__name__)
@@ -72,16 +70,18 @@ class _TrainCommand:
         self.threads = max(1, resolve_threads(config.threads) // sharing)
         self.precision = config.train.get("precision") or fast_precision(device)
         self.base = open_checkpoint(config.base) if config.base else None
-        self.task = _open_task(config, folder, self.base, started + _READING_SHARE * (config.seconds or float("inf")))
+        began = _saved_training(config, folder)
+        deadline = started + _READING_SHARE * (config.seconds or float("inf"))
+        self.task = open_task(config, began.get("task"), self.base, deadline)
+        inherited = began.get("plugin_settings", dict(self.base.spec.plugin_settings) if self.base else {})
+        self.plugin = load_plugin(config.plugin, (inherited if config.plugin else {}) | config.plugin_settings)
         if device.type == "cpu" and self.precision != "f16":
             FusedOps(DTYPES[self.precision])  # starts compiling, if need be, while the data is read
             if config.lora and self.base and self.base.spec.num_parameters() > PRETRAINED_SIZE:
                 frozen_library(self.precision)
-        architecture = config.preset or config.size or config.tokenizer or config.plugin or config.model
-        if not (config.base or architecture or _began_afresh(config, folder)):
+        if not (config.base or config.names_architecture or (self.plugin and self.plugin.parts) or began.get("preset")):
             self.config = config = config.model_copy(update={"base": self.task.default_base()})
             self.base = open_checkpoint(config.base) if config.base else None
-        self.plugin = load_plugin(config.plugin)
 
     def _decide(self) -> tuple[RunPlan, Saved | None]:
         """The saved run's plan and state, or a new plan."""
@@ -96,19 +96,18 @@ class _TrainCommand:
             config.seconds,
             config.preset or DEFAULT_PRESET,
             config.model,
-            config.train,
+            with_optimizer(config.train, self.plugin),
             config.size,
             base=base,
             lora=config.lora,
             tokenizer=base.tokenizer if base else open_tokenizer(config.tokenizer) if config.tokenizer else None,
             asked=config.asked(),
-            has_plugin=bool(self.plugin),
+            has_plugin=bool(self.plugin and self.plugin.parts),
         )
         plan = self.task.plan(planner).replace(sources=sources)
-        if self.plugin and not base:
-            plan = plan.replace(
-                manifest=plan.manifest.model_copy(update={"model": with_plugin(plan.spec, self.plugin)})
-            )
+        if self.plugin:
+            manifest = plan.manifest.model_copy(update={"model": with_plugin(plan.spec, self.plugin, base is not None)})
+            plan = plan.replace(manifest=manifest, plugin_settings=self.plugin.settings)
         return plan, None
 
     def carry_out(self, closing_seconds: float, with_sample: bool) -> Outcome | None:
@@ -168,22 +167,3 @@ class _TrainCommand:
 def _saved_training(config: RunConfig, folder: RunFolder) -> dict[str, Any]:
     resumed = config.resume and (folder.path / checkpoint.MANIFEST).exists()
     return (checkpoint.read_manifest(folder.path).training or {}) if resumed else {}
-
-
-def _began_afresh(config: RunConfig, folder: RunFolder) -> bool:
-    return _saved_training(config, folder).get("preset") is not None
-
-
-def _open_task(config: RunConfig, folder: RunFolder, base: Checkpoint | None, deadline: float) -> Task:
-    name, (source, validation) = config.task, config.sources()
-    if name in (None, "lm"):
-        name = _saved_training(config, folder).get("task", name)
-    if name in task_names():
-        return task_class(name)(source, validation, deadline)
-    if name is None and base is not None and base.manifest.reranks and kind_of(source, for_encoder=True) != "labels":
-        return task_class("rerank")(source, validation, deadline)
-    kind = kind_of(source)
-    if name is None and kind == "conversations" and learns_preferences(source, base.tokenizer if base else None):
-        return task_class("preference")(source, validation, deadline)
-    task = task_class(task_for(kind, language_model=name == "lm"))(source, validation, deadline)
-    return task if name == "lm" else task.preferred(base)

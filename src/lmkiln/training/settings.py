@@ -37,6 +37,7 @@ class TrainSettings(BaseModel):
     kept_tokens: Count | None = None  # in a worker's pass; for more, as many layers are recomputed as it takes
     frozen: Literal["float", "int8"] = "float"  # the weights under LoRA's adapters; int8 is for a CPU
     lora_layers: Count | None = None  # how many of the last layers get adapters; all, if None
+    freeze_layers: bool = False  # only the tables, the last norm and any head learn
     beta: Annotated[float, Field(gt=0)] = 0.1  # DPO's: the higher, the nearer the model stays to its base
     workers: Annotated[int, Field(ge=1, le=256)] = 1  # CPU threads that each take a share of the batch
     precision: Literal["f32", "bf16", "f16"] = "f32"

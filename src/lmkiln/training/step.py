@@ -19,15 +19,17 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from lmkiln.errors import UserError
 from lmkiln.jit.target import current_target
 from lmkiln.nn import ops
 from lmkiln.nn.devices import DTYPES, autocast, compiled
 from lmkiln.nn.fused.int16 import Int16Ops
 from lmkiln.nn.fused.ops import FusedOps, fully_fused
+from lmkiln.nn.plugins import MakeOptimizer
 from lmkiln.training.data.batches import Batch
 from lmkiln.training.distributed import World
 from lmkiln.training.objective import JointObjective, Objective
-from lmkiln.training.optimizer import make_groups
+from lmkiln.training.optimizer import Plugged, make_groups
 from lmkiln.training.settings import TrainSettings
 
 Result = TypeVar("Result")
@@ -39,7 +41,13 @@ class StepRunner:
     """Use it in a `with` block, inside which it owns torch's threads and random numbers."""
 
     def __init__(
-        self, objective: Objective, settings: TrainSettings, device: torch.device, threads: int, world: World
+        self,
+        objective: Objective,
+        settings: TrainSettings,
+        device: torch.device,
+        threads: int,
+        world: World,
+        optimizer: MakeOptimizer | None = None,
     ) -> None:
         self.objective, self.settings, self.device, self.world = objective.to(device), settings, device, world
         spec = objective.model.spec
@@ -50,7 +58,7 @@ class StepRunner:
         workers = settings.workers if self._fusing and world.count == 1 and repeatable else 1
         self._threads_each = max(1, threads // workers)
         self._replicas = [objective, *(_replicate(objective) for _ in range(workers - 1))]
-        self._groups = make_groups(self._replicas, settings)
+        self._groups = make_groups(self._replicas, settings, optimizer)
         self._fused = [_fused_ops(settings) for _ in range(workers) if self._fusing]
         self._modules: list[Any] = list(self._replicas)
         if settings.compile:
@@ -250,11 +258,22 @@ class StepRunner:
         return float(self.world.total(torch.stack(self._each(work)).sum()))
 
     def state(self) -> dict[str, Tensor]:
-        """Live tensors: everything that the next steps depend on."""
+        """Everything that the next steps depend on."""
         state = {name: weight.detach() for name, weight in self.objective.named_parameters() if weight.requires_grad}
         for group in (group for groups in self._groups for group in groups):
             state |= group.state()
         return state | {"loss_scale": self._loss_scale}
+
+    def restore(self, saved: dict[str, np.ndarray]) -> None:
+        """From what `state` gave. It uses `saved` up."""
+        plugged = next((group for groups in self._groups for group in groups if isinstance(group, Plugged)), None)
+        for name, tensor in self.state().items():
+            if plugged and name == Plugged.STATE and name in saved:
+                plugged.restore(saved.pop(name))
+            elif name in saved and saved[name].size == tensor.numel():
+                tensor.copy_(torch.tensor(saved.pop(name)).view_as(tensor))
+            else:
+                raise UserError(f"The saved state does not match the model at {name}. Train on from it with --from.")
 
 
 def _fused_ops(settings: TrainSettings) -> FusedOps:

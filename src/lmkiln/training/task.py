@@ -1,6 +1,6 @@
 """What training needs to know of one kind of data, and of what is learnt from it. Each task is a file in `tasks`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from lmkiln.core.chat import Conversation
@@ -10,11 +10,14 @@ from lmkiln.readers.options import ReadOptions
 from lmkiln.readers.sources import Source
 from lmkiln.system import storage
 from lmkiln.training.data.batches import Batch, Batches
+from lmkiln.training.data.packing import hold_out
 from lmkiln.training.objective import Objective
 from lmkiln.training.plan import RunPlan
 from lmkiln.training.planner import Planner
+from lmkiln.training.scoring import MOST_SCORED, SCORED_SHARE, Part, Row, Scored
 
 if TYPE_CHECKING:
+    from lmkiln.model import Model
     from lmkiln.training.step import StepRunner
 
 
@@ -45,10 +48,23 @@ class Task:
     to_measure: Sequence[Conversation] = ()  # held-out rows that the saved model is to answer, for its exact match
     closing_tokens = 0  # that `final_metrics` will run the model on
 
-    def __init__(self, source: Source, validation: Source | None, deadline: float) -> None:
-        """A task that can do with part of its data stops reading at `deadline`, by `time.monotonic`."""
+    def __init__(self, source: Source, validation: Source | None, deadline: float, scored: Part | None = None) -> None:
+        """A task that can do with part of its data stops reading at `deadline`, by `time.monotonic`.
+
+        A study's task is `scored` on that part of the held-out data, and so holds more out.
+        """
+        self.sources, self.scored = (source, validation), scored
         contents = [each.fingerprint() for each in (source, validation) if each]
         self.fingerprint = storage.digest(contents, _Reading(source.options))
+
+    def _hold_out(
+        self, rows: Sequence[Row], questions: Sequence[str], share: float = 0.03, most: int = 1000
+    ) -> tuple[list[Row], list[Row]]:
+        return hold_out(rows, questions, *((SCORED_SHARE, MOST_SCORED) if self.scored else (share, most)))
+
+    def _validated(self, held_out: Sequence[Row]) -> list[Row]:
+        """Those of the held-out rows that this run validates on."""
+        return (self.scored or Part()).of(held_out)
 
     def preferred(self, base: Checkpoint | None) -> "Task":
         """The task that suits this data and base best, where the user has named none."""
@@ -76,6 +92,16 @@ class Task:
     def final_metrics(self, runner: "StepRunner") -> tuple[dict[str, Any], str]:
         """More figures for the run's result, and a sentence that gives them. Every process calls it."""
         return {}, ""
+
+    @property
+    def measure(self) -> str:
+        """What `score` gives: a key of `MEASURES`."""
+        return "loss"
+
+    def score(self, runner: "StepRunner", saved: Callable[[], "Model"]) -> Scored:
+        """For a study, on the held-out data. `saved` opens the trained model as a user would."""
+        assert self.validation is not None
+        return Scored(runner.total_loss(self.validation) / self.validation.terms)
 
     def finished(self, manifest: Manifest, result: Mapping[str, Any]) -> Manifest:
         """The manifest to save, now that the result is known."""

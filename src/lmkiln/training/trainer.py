@@ -16,7 +16,7 @@ from lmkiln.core import checkpoint
 from lmkiln.core.adapters import merged
 from lmkiln.core.checkpoint import Checkpoint, Metric
 from lmkiln.errors import UserError
-from lmkiln.nn.layers import Parts
+from lmkiln.nn.plugins import Plugin
 from lmkiln.system.progress import duration, progress_bar, quantity
 from lmkiln.training.data.batches import Batch
 from lmkiln.training.distributed import World
@@ -55,12 +55,17 @@ class Trainer:
         world: World,
         checks: int,
         base: Checkpoint | None = None,
-        plugin: Parts | None = None,
+        plugin: Plugin | None = None,
     ) -> None:
         self.task, self.plan, self.checks, self._base = task, plan, checks, base
         self.folder = folder if world.leads else None
-        objective = task.objective(starting_model(plan, base, plugin, device), plan, tuning=base is not None)
-        self.runner = StepRunner(objective, plan.settings, device, threads, world)
+        parts, self.optimizer = plugin.parts if plugin else None, plugin.optimizer if plugin else None
+        objective = task.objective(starting_model(plan, base, parts, device), plan, tuning=base is not None)
+        if plan.settings.freeze_layers:
+            objective.model.layers.requires_grad_(False)
+            objective.model.residual.requires_grad_(False)
+        self.learns = any(weight.requires_grad for weight in objective.parameters())
+        self.runner = StepRunner(objective, plan.settings, device, threads, world, self.optimizer)
         self.validation = _monitored(task.validation, plan.planned_tokens, checks)
         self.state = RunState()
 
@@ -78,10 +83,7 @@ class Trainer:
                 checkpoint.write_description(self.folder.path, self.plan.stored(), self.plan.tokenizer)
             return
         self.state, arrays = saved
-        for name, tensor in self.runner.state().items():
-            if name not in arrays or arrays[name].size != tensor.numel():
-                raise UserError(f"The saved state does not match the model at {name}. Train on from it with --from.")
-            tensor.copy_(torch.tensor(arrays.pop(name)).view_as(tensor))
+        self.runner.restore(arrays)
         log.info(f"Resuming from step {self.state.step}.")
 
     def run(
@@ -89,6 +91,8 @@ class Trainer:
     ) -> None:
         """A time budget runs from `started`, by `time.monotonic`, and leaves the caller `closing_seconds`."""
         settings, state, runner = self.plan.settings, self.state, self.runner
+        if not self.learns:
+            raise UserError("With train.freeze_layers, this run has nothing left to learn.")
         self.started, self._closing_seconds, self._on_record = started - state.seconds, closing_seconds, on_record
         self._check_seconds = 0.0
         if self._base is not None and not state.step and self.validation is not None:
@@ -183,7 +187,7 @@ class Trainer:
             figures["val_accuracy"] = accuracy
         return figures
 
-    def _save_weights(self, folder: RunFolder) -> None:
+    def save_weights(self, folder: RunFolder) -> None:
         model, share = self.runner.objective.model, self.task.base_share
         if self._base is None:
             return folder.save_weights(_arrays(model.state_dict()))
@@ -226,7 +230,7 @@ class Trainer:
             state.best_step, self._last_good = state.step, None
         if self.folder:
             if keep:
-                self._save_weights(self.folder)
+                self.save_weights(self.folder)
             elif self._base is not None and not state.best_step:
                 self.folder.save_weights(base_weights(self.plan.spec, self._base))
             state.seconds = time.monotonic() - self.started

@@ -5,7 +5,7 @@ import json
 import logging
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from itertools import islice
 from math import ceil
@@ -24,20 +24,23 @@ from lmkiln.engine.options import DEFAULT_MAX_TOKENS
 from lmkiln.errors import UserError
 from lmkiln.evaluation.answering import have_one_form
 from lmkiln.jit.abi import round_up
+from lmkiln.model import Model
 from lmkiln.nn import Transformer
 from lmkiln.readers.layouts.conversations import read_conversations
 from lmkiln.readers.sources import Source
 from lmkiln.readers.spelling import spellings
 from lmkiln.system.progress import quantity
 from lmkiln.training.data.answers import SMALL_SHEET_ROWS, infer_answers
-from lmkiln.training.data.packing import Example, ExampleBatches, hold_out, pack, shared_prefix, without_prefix
+from lmkiln.training.data.packing import Example, ExampleBatches, pack, shared_prefix, without_prefix
 from lmkiln.training.data.tagged import FEWEST_TO_EXTRACT
 from lmkiln.training.objective import NextToken, Objective, counted_states
 from lmkiln.training.plan import DataSettings, RunPlan
 from lmkiln.training.planner import PRETRAINED_SIZE, Planner
+from lmkiln.training.scoring import Part, Scored
 from lmkiln.training.step import StepRunner
 from lmkiln.training.task import Task
-from lmkiln.training.tasks.extract import ExtractTask
+from lmkiln.training.tasks.extract import ExtractTask, exact_match
+from lmkiln.training.tasks.text import bits_per_byte, target_bytes
 
 log = logging.getLogger(__name__)
 
@@ -55,19 +58,19 @@ _LONGEST_NEW_CONTEXT = 8192  # that a model from scratch is given unasked: one s
 class ChatTask(Task):
     name = "chat"
 
-    def __init__(self, source: Source, validation: Source | None, deadline: float) -> None:
-        super().__init__(source, validation, deadline)
+    def __init__(self, source: Source, validation: Source | None, deadline: float, scored: Part | None = None) -> None:
+        super().__init__(source, validation, deadline, scored)
         rows = read_conversations(source)
-        self._memorise = len(rows) <= SMALL_SHEET_ROWS
+        self._memorise = len(rows) <= SMALL_SHEET_ROWS and (validation is not None or scored is None)
         self._rows, self._held_out = self._read = rows, read_conversations(validation) if validation else []
         self._answers = infer_answers(rows, exact=self._memorise)
         if not (self._memorise or validation):
-            self._rows, self._held_out = hold_out(rows, list(map(_first_question, rows)))
+            self._rows, self._held_out = self._hold_out(rows, list(map(_first_question, rows)))
         # Another spelling of a question would no longer hold its answer's spans.
         respelt = self._memorise and not (self._answers and has_spans(self._answers))
         self._variants = _typed_variants(self._rows) if respelt else [[row] for row in self._rows]
         self._one_form = bool(self._answers) or have_one_form(self._rows[:: ceil(len(self._rows) / _SAMPLE)])
-        self.to_measure = self._held_out if self._one_form else ()
+        self.to_measure = self._validated(self._held_out) if self._one_form else ()
 
     def preferred(self, base: Checkpoint | None) -> Task:
         """An extractor is far more accurate and faster, for the answers that it can give."""
@@ -162,6 +165,7 @@ class ChatTask(Task):
             log.warning(f"{count} of {len(chosen)} rows {what}.")
         held_out = [each for row in chat.examples(self._held_out) for each in _examples(row, longest, Counter())]
         prefix = shared_prefix([*(example for each in variants for example in each), *held_out])[: plan.data.shared]
+        held_out = self._validated(held_out)
         self._shared = shared = len(prefix)
         variants = [[without_prefix(example, shared) for example in each] for each in variants]
         self.batches = ExampleBatches(variants, length, settings.batch_size, settings.seed, prefix=prefix)
@@ -175,8 +179,18 @@ class ChatTask(Task):
         if held_out:
             self.summary += f"; {len(held_out)} for validation"
             self.validation = pack([without_prefix(example, shared) for example in held_out], length, prefix)
+            self.validation_bytes = target_bytes(self.validation, plan.tokenizer) if self.scored else 0
         if plan.manifest.answers:
             self.summary += "\nAnswers   JSON, whose schema the model will keep to"
+
+    @property
+    def measure(self) -> str:
+        return "exact_match" if self._one_form else "bits_per_byte"
+
+    def score(self, runner: StepRunner, saved: Callable[[], Model]) -> Scored:
+        if self._one_form:
+            return exact_match(saved(), self.to_measure)
+        return Scored(bits_per_byte(runner, self.validation, self.validation_bytes))
 
     def objective(self, model: Transformer, plan: RunPlan, tuning: bool) -> Objective:
         return NextToken(model, plan.settings.label_smoothing, self._shared)

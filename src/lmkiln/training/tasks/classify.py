@@ -1,6 +1,6 @@
 """Learning to label texts: an encoder, a direction for each class, and probabilities that are calibrated."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -9,10 +9,12 @@ from lmkiln.core import encoders
 from lmkiln.core.checkpoint import Labels, Manifest
 from lmkiln.errors import UserError
 from lmkiln.evaluation.classification import calibration_error, fit_sharpness, probabilities
+from lmkiln.model import Model
 from lmkiln.readers.layouts.answered import read_answered
 from lmkiln.readers.sources import Source
 from lmkiln.training.plan import RunPlan
 from lmkiln.training.planner import Planner
+from lmkiln.training.scoring import Scored
 from lmkiln.training.step import StepRunner
 from lmkiln.training.tasks.embed import EmbedTask, Row
 from lmkiln.training.vector_losses import ClassLoss
@@ -26,7 +28,7 @@ class ClassifyTask(EmbedTask):
 
     @property
     def _spared(self) -> int:
-        return min(_MOST_HELD_OUT, self._questions // 10)
+        return super()._spared if self.scored else min(_MOST_HELD_OUT, self._questions // 10)
 
     def _read(self, source: Source, first: bool) -> list[Row]:
         rows = read_answered(source)
@@ -78,6 +80,10 @@ class ClassifyTask(EmbedTask):
             "sharpness": sharpness,
         }
         return figures, f"It labels {accuracy:.1%} of {len(truths):,} held-out texts rightly"
+
+    def score(self, runner: StepRunner, saved: Callable[[], Model]) -> Scored:
+        figures, _ = self.final_metrics(runner)
+        return Scored(figures["val_accuracy"], len(self._checked), figures)
 
     def finished(self, manifest: Manifest, result: Mapping[str, Any]) -> Manifest:
         labels = Labels(names=manifest.labels.names, sharpness=result.get("sharpness", manifest.labels.sharpness))

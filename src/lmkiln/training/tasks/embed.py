@@ -1,7 +1,7 @@
 """Learning vectors for texts: from questions that share an answer or label, or from pairs or triplets."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, islice, zip_longest
 from math import ceil
 from typing import Any, cast
@@ -14,7 +14,9 @@ from lmkiln.core.checkpoint import Pooling
 from lmkiln.core.tokenizer import Tokenizer
 from lmkiln.engine.embedding import Splitter
 from lmkiln.errors import UserError
+from lmkiln.evaluation.similarity import similarity
 from lmkiln.jit.abi import round_up
+from lmkiln.model import Model
 from lmkiln.nn import Transformer
 from lmkiln.readers.layouts.answered import read_answered
 from lmkiln.readers.layouts.kinds import kind_of
@@ -24,10 +26,11 @@ from lmkiln.readers.sources import Source
 from lmkiln.readers.spelling import folded, spellings
 from lmkiln.system.progress import quantity
 from lmkiln.training.data.batches import Batch, Noise
-from lmkiln.training.data.packing import Example, ExampleBatches, hold_out, pack
+from lmkiln.training.data.packing import Example, ExampleBatches, pack
 from lmkiln.training.objective import Objective, freeze_tables
 from lmkiln.training.plan import DataSettings, RunPlan
 from lmkiln.training.planner import Planner
+from lmkiln.training.scoring import MOST_SCORED, SCORED_SHARE, Part, Scored
 from lmkiln.training.step import StepRunner
 from lmkiln.training.task import Task
 from lmkiln.training.vector_losses import ClassLoss, ContrastiveLoss, ScoreLoss, class_directions, pool
@@ -48,16 +51,16 @@ Row = tuple[Sequence[str], float]  # one text and its class, a pair and its scor
 class EmbedTask(Task):
     name = "embed"
 
-    def __init__(self, source: Source, validation: Source | None, deadline: float) -> None:
-        super().__init__(source, validation, deadline)
+    def __init__(self, source: Source, validation: Source | None, deadline: float, scored: Part | None = None) -> None:
+        super().__init__(source, validation, deadline, scored)
         self._classes: dict[str, int] = {}
-        self._scored = self._sparse = False
+        self._graded = self._sparse = False
         self._questions = 0  # the first rows; any others are answers
         self._stored: Batch | None = None  # what held-out texts are matched against
         self._rows = self._read(source, first=True)
         self._held_out = self._read(validation, first=False) if validation else []
         if not self._classes and not validation:  # classes are held out only to be compared with a base
-            self._rows, self._held_out = hold_out(
+            self._rows, self._held_out = self._hold_out(
                 self._rows, [texts[0] for texts, _ in self._rows], most=_MOST_HELD_OUT
             )
         if len(self._classes or self._rows) < 2:
@@ -66,12 +69,16 @@ class EmbedTask(Task):
     @property
     def _spared(self) -> int:
         """How many wordings of classes are held out."""
-        return min(_MOST_HELD_OUT, self._questions // 8)
+        return (
+            min(MOST_SCORED, int(SCORED_SHARE * self._questions))
+            if self.scored
+            else min(_MOST_HELD_OUT, self._questions // 8)
+        )
 
     def _read(self, source: Source, first: bool) -> list[Row]:
         pairs = read_pairs(source) if kind_of(source, for_encoder=True) == "pairs" else None
-        scored = pairs is not None and pairs[0].score is not None
-        if not first and (pairs is None, scored) != (bool(self._classes), self._scored):
+        graded = pairs is not None and pairs[0].score is not None
+        if not first and (pairs is None, graded) != (bool(self._classes), self._graded):
             raise UserError("The --val file must have the same kind of rows as the data.")
         if pairs is None:
             sheet = read_answered(source)
@@ -89,7 +96,7 @@ class EmbedTask(Task):
             return _triplets(pairs)
         scores = np.array([pair.score or 0.0 for pair in pairs])
         if first:
-            self._scored, self._range = scored, (min(0.0, scores.min()), scores.max())
+            self._graded, self._range = graded, (min(0.0, scores.min()), scores.max())
         targets = (np.interp(scores, self._range, (0, 1000)).round() / 1000).tolist()  # from 0 to 1
         return [((pair.first, pair.second), target) for pair, target in zip(pairs, targets, strict=True)]
 
@@ -125,7 +132,7 @@ class EmbedTask(Task):
         wordiest = parts * min(longest, 2 + max(len(text.encode()) for text in texts))  # a token has a byte at least
         settings = planner.settings(spec, tokens, epochs, wordiest, **chosen)
         manifest = planner.manifest(spec, tokenizer).model_copy(update={"pooling": pooling})
-        holds_out = bool(planner.base and self._classes and not self._held_out)
+        holds_out = bool((planner.base or self.scored) and self._classes and not self._held_out)
         data = DataSettings(share=planner.share(spec, tokens), longest=longest, held_out=holds_out)
         return planner.plan(self, manifest, tokenizer, settings, data)
 
@@ -133,11 +140,12 @@ class EmbedTask(Task):
         settings, length, parts = plan.settings, plan.sequence_length, len(self._rows[0][0])
         self._longest = longest = plan.data.longest or length // parts
         # Each text gets the prompt that matching will give it. Both texts of a scored pair are of one kind.
-        names = (None, None) if self._scored else ("query", "document", "document")
+        names = (None, None) if self._graded else ("query", "document", "document")
         self._splitters = [Splitter(plan.tokenizer, plan.manifest.pooling, plan.spec.context, name) for name in names]
         rows, held_out = self._rows, self._held_out
         if plan.data.held_out:
             rows, held_out = _spare_wordings(rows, self._questions, self._spared)
+        self._checked = held_out = self._validated(held_out)
         noise = Noise(plan.tokenizer)
 
         def disturb(some: list[Example], random: np.random.Generator) -> list[Example]:
@@ -148,7 +156,7 @@ class EmbedTask(Task):
 
         variants, noisy = self._variants(plan.data.sample(rows)), disturb if settings.noise else None
         self.batches = ExampleBatches(variants, length, settings.batch_size, settings.seed, noisy)
-        kind = "scored pairs" if self._scored else "triplets" if parts == 3 else "pairs"
+        kind = "scored pairs" if self._graded else "triplets" if parts == 3 else "pairs"
         if self._classes:
             kind = f"texts of {len(self._classes):,} classes"
             self._class_members = pack(self._examples(_some_of_each_class(rows)), length)
@@ -156,7 +164,7 @@ class EmbedTask(Task):
         if held_out:
             self.summary += f"; {len(held_out)} for validation"
             self.validation = pack(self._examples(held_out), length)
-            if self._classes and settings.beat_base:
+            if self._classes and (settings.beat_base or self.scored):
                 questions = rows[: self._questions - len(self._rows) + len(rows)]
                 self._stored = pack(self._examples(_some_of_each_class(questions), first_side=1), length)
         elif settings.beat_base:
@@ -173,7 +181,7 @@ class EmbedTask(Task):
 
     def _cut(self, texts: Sequence[list[int]], target: float) -> Example:
         field = (
-            {"labels": np.int64(target)} if self._classes else {"scores": np.float32(target)} if self._scored else {}
+            {"labels": np.int64(target)} if self._classes else {"scores": np.float32(target)} if self._graded else {}
         )
         return _example([np.array(self._splitters[0].cut(ids, self._longest)) for ids in texts], field)
 
@@ -192,11 +200,24 @@ class EmbedTask(Task):
             log.warning(f"{cut:,} of {len(rows):,} rows have a text that was cut to {self._longest} tokens.")
         return [[self._cut(texts, row[1]) for texts in each] for each, row in zip(grouped, rows, strict=True)]
 
+    @property
+    def measure(self) -> str:
+        return "spearman" if self._graded else "accuracy" if self._classes or len(self._rows[0][0]) == 3 else "loss"
+
+    def score(self, runner: StepRunner, saved: Callable[[], Model]) -> Scored:
+        if self._classes:
+            return Scored(self._matched(runner) or 0.0, len(self._checked))
+        if self.measure == "loss":
+            return super().score(runner, saved)
+        pairs = [Pair(first, second, target, negatives) for (first, second, *negatives), target in self._checked]
+        figures = similarity(saved(), pairs)
+        return Scored(figures[self.measure], None if self._graded else len(pairs))
+
     def objective(self, model: Transformer, plan: RunPlan, tuning: bool) -> Objective:
         freeze_tables(model, tuning)
         pooling = plan.manifest.pooling.mode
         if not self._classes:
-            return ScoreLoss(model, pooling) if self._scored else ContrastiveLoss(model, pooling, len(self._rows[0][0]))
+            return ScoreLoss(model, pooling) if self._graded else ContrastiveLoss(model, pooling, len(self._rows[0][0]))
         shape = (len(self._classes), model.spec.vector_width)
         if tuning:
             directions = class_directions(model, pooling, self._class_members, shape)
@@ -214,6 +235,9 @@ class EmbedTask(Task):
         return runner.evaluate(batch, vectors, (runner.objective.model.spec.vector_width,))
 
     def accuracy(self, runner: StepRunner) -> float | None:
+        return None if self.scored else self._matched(runner)  # a study's runs should not spend their time on it
+
+    def _matched(self, runner: StepRunner) -> float | None:
         """The share of held-out texts whose nearest stored one is of their class."""
         if self.validation is None or self._stored is None:
             return None

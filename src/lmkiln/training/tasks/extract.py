@@ -1,6 +1,7 @@
 """Learning to fill in fields: an encoder that tags the spans of its input, and picks each class."""
 
 import logging
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import ceil
 from typing import Any, Self
@@ -16,18 +17,22 @@ from lmkiln.core.checkpoint import Pooling
 from lmkiln.core.tokenizer import Tokenizer
 from lmkiln.engine.tagging import UnitEncoder
 from lmkiln.errors import UserError
+from lmkiln.evaluation.answering import outcomes
+from lmkiln.evaluation.fields import measure_answers
 from lmkiln.jit.abi import round_up
+from lmkiln.model import Model
 from lmkiln.nn import Transformer
 from lmkiln.readers.layouts.conversations import read_conversations
 from lmkiln.readers.sources import Source
 from lmkiln.system.progress import counted as count_of
 from lmkiln.system.progress import quantity
 from lmkiln.training.data.answers import infer_answers
-from lmkiln.training.data.packing import hold_out
 from lmkiln.training.data.tagged import Tagged, TaggedBatches, TaggedTexts, tag_rows
 from lmkiln.training.objective import Objective, freeze_tables
 from lmkiln.training.plan import DataSettings, RunPlan
 from lmkiln.training.planner import Planner
+from lmkiln.training.scoring import Part, Scored
+from lmkiln.training.step import StepRunner
 from lmkiln.training.task import Task
 
 log = logging.getLogger(__name__)
@@ -69,8 +74,8 @@ class TagLoss(Objective):
 class ExtractTask(Task):
     name = "extract"
 
-    def __init__(self, source: Source, validation: Source | None, deadline: float) -> None:
-        super().__init__(source, validation, deadline)
+    def __init__(self, source: Source, validation: Source | None, deadline: float, scored: Part | None = None) -> None:
+        super().__init__(source, validation, deadline, scored)
         rows = read_conversations(source)
         if (answers := infer_answers(rows, exact=False)) is None:
             raise UserError("An extractor learns from texts whose answers are JSON. For other answers, use --task lm.")
@@ -80,7 +85,7 @@ class ExtractTask(Task):
     def instead_of(cls, other: Task, rows: list[Conversation], held_out: list[Conversation], answers: Answers) -> Self:
         """For rows that another task has read. It raises UserError if they do not suit an extractor."""
         task = cls.__new__(cls)
-        task.fingerprint = other.fingerprint
+        task.fingerprint, task.sources, task.scored = other.fingerprint, other.sources, other.scored
         task._take(rows, held_out, answers, tag_rows(rows, answers))
         return task
 
@@ -92,7 +97,8 @@ class ExtractTask(Task):
             spared = list(zip(held_out, tag_rows(held_out, answers, strictly=False), strict=True))
         else:
             questions = [row.messages[-2]["content"] for row in rows]
-            pairs, spared = hold_out(pairs, questions, share=max(0.03, min(0.1, 100 / len(rows))))
+            pairs, spared = self._hold_out(pairs, questions, share=max(0.03, min(0.1, 100 / len(rows))))
+        spared = self._validated(spared)
         self._rows, self._held_out = ([own for _, own in some if own] for some in (pairs, spared))
         self._left_out = [row.messages[-2]["content"] for row, own in pairs if own is None]
         self.to_measure = [row for row, _ in spared]
@@ -157,10 +163,22 @@ class ExtractTask(Task):
             f"{count_of(len(fields.classes), 'choice')}, so this is an extractor. --task lm would write them instead"
         )
 
+    @property
+    def measure(self) -> str:
+        return "exact_match"
+
+    def score(self, runner: StepRunner, saved: Callable[[], Model]) -> Scored:
+        return exact_match(saved(), self.to_measure)
+
     def objective(self, model: Transformer, plan: RunPlan, tuning: bool) -> Objective:
         freeze_tables(model, tuning)
         model.classifier.requires_grad_(True)
         return TagLoss(model, self._answers.fields, plan.settings.label_smoothing, _TUNING_GAIN if tuning else 1.0)
+
+
+def exact_match(model: Model, rows: Sequence[Conversation]) -> Scored:
+    found = list(outcomes(model, rows))
+    return Scored(measure_answers(found)["exact_match"], len(found))
 
 
 TASK = ExtractTask

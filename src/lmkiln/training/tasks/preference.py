@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import ceil
 from typing import Any
 
@@ -15,16 +15,18 @@ from lmkiln.core.chat import ChatExample, ChatFormat
 from lmkiln.core.chat_fields import fit_fields, tokenizer_for
 from lmkiln.errors import UserError
 from lmkiln.jit.abi import round_up
+from lmkiln.model import Model
 from lmkiln.nn import Transformer
 from lmkiln.nn.lora import adapters_off
 from lmkiln.nn.loss import token_losses
 from lmkiln.readers.layouts.preferences import Preference, read_preferences
 from lmkiln.readers.sources import Source
 from lmkiln.system.progress import quantity
-from lmkiln.training.data.packing import Example, ExampleBatches, hold_out, pack
+from lmkiln.training.data.packing import Example, ExampleBatches, pack
 from lmkiln.training.objective import Objective, counted_states
 from lmkiln.training.plan import DataSettings, RunPlan
 from lmkiln.training.planner import Planner
+from lmkiln.training.scoring import Part, Scored
 from lmkiln.training.step import StepRunner
 from lmkiln.training.task import Task
 
@@ -83,12 +85,14 @@ def _examples(chat: ChatFormat, rows: Sequence[Preference], longest: int) -> lis
 class PreferenceTask(Task):
     name = "preference"
 
-    def __init__(self, source: Source, validation: Source | None, deadline: float) -> None:
-        super().__init__(source, validation, deadline)
+    def __init__(self, source: Source, validation: Source | None, deadline: float, scored: Part | None = None) -> None:
+        super().__init__(source, validation, deadline, scored)
         self._rows, self._held_out = read_preferences(source), read_preferences(validation) if validation else []
         if not validation:
             prompts = [row.chosen.messages[-2]["content"] for row in self._rows]
-            self._rows, self._held_out = hold_out(self._rows, prompts, 0.05 * (len(prompts) >= 200), _MOST_HELD_OUT)
+            self._rows, self._held_out = self._hold_out(
+                self._rows, prompts, 0.05 * (len(prompts) >= 200), _MOST_HELD_OUT
+            )
         self._sides = [side for row in (*self._rows, *self._held_out) for side in row]
 
     def plan(self, planner: Planner) -> RunPlan:
@@ -126,13 +130,23 @@ class PreferenceTask(Task):
         self.summary = (
             f"{len(self._rows):,} pairs of replies, {quantity(self.batches.size)} tokens{plan.data.described}"
         )
-        if held_out := _examples(chat, self._held_out, plan.spec.context):
+        if held_out := _examples(chat, self._validated(self._held_out), plan.spec.context):
             self.summary += f"; {len(held_out)} for validation"
             self.validation = pack(held_out, plan.sequence_length)
             self._checked = self.validation.rows(
                 slice(max(8, plan.planned_tokens // 10 // self.validation.tokens.shape[1]))
             )
             self.closing_tokens = 2 * self._checked.tokens.size
+
+    @property
+    def measure(self) -> str:
+        return "reward_accuracy"
+
+    def score(self, runner: StepRunner, saved: Callable[[], Model]) -> Scored:
+        """A tie counts as half, so that the untuned model scores as chance does."""
+        assert self.validation is not None
+        margins = runner.evaluate(self.validation, PreferenceLoss.margins, ())
+        return Scored(float(margins.sign().mean() + 1) / 2, len(margins))
 
     def objective(self, model: Transformer, plan: RunPlan, tuning: bool) -> Objective:
         model.embed.requires_grad_(False)

@@ -1,7 +1,7 @@
 """Teaching a cross-encoder which texts answer a query: from scored pairs, triplets, or questions and their answers."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import ceil
 from typing import Any
 
@@ -17,18 +17,22 @@ from lmkiln.core.spec import Spec
 from lmkiln.engine.ranking import PairFrame
 from lmkiln.errors import UserError
 from lmkiln.evaluation.rivals import with_rivals
+from lmkiln.evaluation.similarity import ranking
 from lmkiln.formats.families import families
 from lmkiln.formats.settings import Settings
 from lmkiln.jit.abi import round_up
+from lmkiln.model import Model
 from lmkiln.nn import Transformer
 from lmkiln.readers.layouts.kinds import read_ranked
 from lmkiln.readers.records import Pair
 from lmkiln.readers.sources import Source
 from lmkiln.system.progress import quantity
-from lmkiln.training.data.packing import Example, ExampleBatches, hold_out, pack
+from lmkiln.training.data.packing import Example, ExampleBatches, pack
 from lmkiln.training.objective import Objective, freeze_tables
 from lmkiln.training.plan import DataSettings, RunPlan
 from lmkiln.training.planner import Planner
+from lmkiln.training.scoring import Part, Scored
+from lmkiln.training.step import StepRunner
 from lmkiln.training.task import Task
 from lmkiln.training.vector_losses import pooled_states
 
@@ -61,20 +65,21 @@ class RelevanceLoss(Objective):
 class RerankTask(Task):
     name = "rerank"
 
-    def __init__(self, source: Source, validation: Source | None, deadline: float) -> None:
-        super().__init__(source, validation, deadline)
+    def __init__(self, source: Source, validation: Source | None, deadline: float, scored: Part | None = None) -> None:
+        super().__init__(source, validation, deadline, scored)
         pairs = with_rivals(read_ranked(source), _RIVALS)
         if validation:
             held_out = with_rivals(read_ranked(validation), _RIVALS)
         else:
-            pairs, held_out = hold_out(pairs, [pair.first for pair in pairs], most=_MOST_HELD_OUT)
+            pairs, held_out = self._hold_out(pairs, [pair.first for pair in pairs], most=_MOST_HELD_OUT)
         scores = [pair.score or 0.0 for pair in pairs]
         self._range = (min(0.0, *scores), max(scores))
         if pairs[0].score is not None and len(set(scores)) < 2:
             raise UserError("Every pair has the same score, so there is nothing to rank by.")
-        self._rows, self._held_out = self._scored(pairs), self._scored(held_out)
+        self._checked = self._validated(held_out)
+        self._rows, self._held_out = self._graded(pairs), self._graded(self._checked)
 
-    def _scored(self, pairs: Sequence[Pair]) -> list[Row]:
+    def _graded(self, pairs: Sequence[Pair]) -> list[Row]:
         rows: list[Row] = []
         for first, second, score, negatives in pairs:
             rows.append((first, second, 1.0 if score is None else float(np.interp(score, self._range, (0, 1)))))
@@ -122,6 +127,14 @@ class RerankTask(Task):
         if self._held_out:
             self.summary += f"; {len(self._held_out)} for validation"
             self.validation = pack(_examples(frame, self._held_out, longest), length)
+
+    @property
+    def measure(self) -> str:
+        return "accuracy" if any(pair.negatives for pair in self._checked) else "spearman"
+
+    def score(self, runner: StepRunner, saved: Callable[[], Model]) -> Scored:
+        figures = ranking(saved(), self._checked)
+        return Scored(figures[self.measure], int(figures.get("triplets", 0)) or None)
 
     def objective(self, model: Transformer, plan: RunPlan, tuning: bool) -> Objective:
         freeze_tables(model, tuning)
