@@ -31,6 +31,9 @@ from saved_files import delimited, workbook, written
 
 CHAT, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+RANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+BOOKINGS = Path(__file__).resolve().parents[1] / "examples" / "bookings.jsonl"
+SCHEMA = {"type": "object", "properties": {"mood": {"enum": ["glad", "sad"]}}, "required": ["mood"]}
 MEASURED = (
     "import atexit, lmkiln, lmkiln.system.hardware as h; atexit.register(lambda: print('\\n', h.peak_memory()))\n"
 )
@@ -68,6 +71,27 @@ def cases(text):
     def files(count):
         for number in range(count):
             written(Path("in", str(number % 100), f"{number}.md"), text[number * 1000 : (number + 1) * 1000])
+
+    def records(made):
+        return written(Path("in.jsonl"), "\n".join(map(json.dumps, made)))
+
+    def quizzes(count):
+        return records(
+            {"context": sentences[5 * n], "endings": sentences[5 * n + 1 : 5 * n + 5], "label": 0} for n in range(count)
+        )
+
+    def preferences(count):
+        return records(
+            dict(zip(("prompt", "chosen", "rejected"), sentences[n : n + 3], strict=True)) for n in range(count)
+        )
+
+    def labelled(count):
+        return written(Path("in.csv"), delimited([["text", "label"], *([each, each[0]] for each in sentences[:count])]))
+
+    def ask_all(count, post, clients=16, **options):
+        with ThreadPoolExecutor(clients) as pool:
+            chats = ({"messages": [{"role": "user", "content": line}], **options} for line in sentences[-count:])
+            list(pool.map(lambda body: post("chat/completions", body), chats))
 
     def in_batches(post, path, key, count):
         return [post(path, {key: sentences[-count:][at : at + 2000]}) for at in range(0, count, 2000)]
@@ -120,6 +144,67 @@ def cases(text):
             lambda n: prose(10**6),
             "lmkiln.compare('in.txt', 'out', ['a', 'b:model.residual=gated'], seeds={n}, steps=20)",
             "compare in.txt --out out --variant a --variant b:model.residual=gated --seeds {n} --steps 20",
+        ),
+        Case(
+            "compare a classifier's rates at 10 steps, rows",
+            1000,
+            labelled,
+            "lmkiln.compare('in.csv', 'out', ['a', 'b:train.lr=1e-3'], seeds=1, steps=10)",
+            "compare in.csv --out out --variant a --variant b:train.lr=1e-3 --seeds 1 --steps 10",
+        ),
+        training("train a classifier 20 steps, rows", 2000, labelled, "in.csv", steps=20),
+        training("train by DPO 2 steps, pairs", 1000, preferences, "in.jsonl", steps=2, base="../bot"),
+        Case("data, rows", 10_000, sheet, "lmkiln.describe_data('in.csv')", "data in.csv"),
+        scoring("eval our model, multiple-choice rows", 1000, quizzes, "../own", "in.jsonl"),
+        Case(
+            "eval our model, last words",
+            2000,
+            lines,
+            "lmkiln.load('../own', precision='f32').evaluate('in.txt', task='last-word')",
+            "eval ../own in.txt --task last-word",
+        ),
+        Case(
+            "reply under a schema, rows",
+            20,
+            lambda n: (lines(n), written(Path("schema.json"), json.dumps(SCHEMA))),
+            f"{chatting}m.chat({read}.splitlines(), schema={SCHEMA}, temperature=0)",
+            f"predict {CHAT} in.txt --schema schema.json --out out.csv",
+            CHAT,
+            lambda n, post: ask_all(n, post, schema=SCHEMA, temperature=0),
+        ),
+        Case(
+            "extract, rows",
+            1000,
+            lines,
+            f"lmkiln.load('../extractor').chat({read}.splitlines())",
+            "predict ../extractor in.txt --out out.csv",
+            "../extractor",
+            ask_all,
+        ),
+        Case(
+            "classify, rows",
+            2000,
+            lines,
+            "lmkiln.load('../router').classify(lmkiln.read_texts('in.txt'))",
+            "predict ../router in.txt --out out.csv",
+            "../router",
+            lambda n, post: in_batches(post, "classify", "input", n),
+        ),
+        Case(
+            "rerank, texts",
+            200,
+            lines,
+            f"lmkiln.load({RANKER!r}).rerank('where', lmkiln.read_texts('in.txt'))",
+            f"rerank {RANKER} where in.txt",
+            RANKER,
+            lambda n, post: post("rerank", {"query": "where", "documents": sentences[-n:]}),
+        ),
+        Case(
+            "match once, new documents",
+            20,
+            files,
+            "lmkiln.load_faq('in').match('where')",
+            "match in where",
         ),
         scoring("eval our model, bytes", 10**6, prose, "../own", "in.txt"),
         scoring("eval our model, rows", 2000, sheet, "../bot", "in.csv"),
@@ -292,6 +377,9 @@ def main():
         os.chdir(folder)
         written(Path("own.txt"), text[-(10**6) :]), every[2].make(2000)
         prepared("lmkiln.train('own.txt', 'own', steps=300)", "lmkiln.train('in.csv', 'bot', steps=100)")
+        prepared(f"lmkiln.train({str(BOOKINGS)!r}, 'extractor', steps=100)")
+        prepared(f"lmkiln.train({str(BOOKINGS)!r}, 'router', steps=5, task='classify', question_column='input')")
+        lmkiln.load(RANKER).rerank("a", ["b"])
         for model, precision in [(CHAT, "f32"), *((name, "int8") for name in (CHAT, GPT2, ENCODER))]:
             lmkiln.load(model, precision=precision).embed("a")
         lmkiln.load_faq("in.csv")

@@ -55,6 +55,10 @@ def cli(capsys):
 def browser():
     from playwright.sync_api import sync_playwright
 
+    if firefox := os.environ.get("FIREFOX"):  # `make soak` sets it, for a second run of the browser tests
+        with sync_playwright() as playwright:
+            yield playwright.firefox.launch(executable_path=firefox, channel="moz-firefox")
+        return
     program = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
     if not program and not os.environ.get("CI"):
         pytest.skip("needs chromium on the PATH, or its path in CHROMIUM")

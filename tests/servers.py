@@ -28,9 +28,9 @@ class Server:
 
 
 @contextmanager
-def serving(*arguments, prelude="pass"):
+def serving(*arguments, prelude="pass", port=0):
     script = f"{prelude}; from lmkiln.cli import launch; launch()"
-    command = [sys.executable, "-c", script, "serve", *map(str, arguments), "--port", "0"]
+    command = [sys.executable, "-c", script, "serve", *map(str, arguments), "--port", str(port)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, encoding="utf-8") as process:
         try:
             address = process.stdout.readline().strip()

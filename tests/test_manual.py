@@ -1,6 +1,7 @@
 """Every block of code in the manual runs, page by page, in a folder that holds the files which it names.
 
-As a rule, budgets are cut to a few steps, and tiny models stand at the hub ids. `make soak` runs them as written.
+As a rule, budgets are cut to a few steps, and tiny models stand at the hub ids. `make soak` runs them as written,
+and then checks their results too: the comments after commands and `print`, and what `manual_results` lists.
 """
 
 import io
@@ -16,6 +17,7 @@ from pathlib import Path
 from urllib.request import urlopen
 
 import bark
+import manual_results
 import numpy as np
 import pytest
 import torch
@@ -57,20 +59,21 @@ def files(tmp_path_factory):
     folder, text = tmp_path_factory.mktemp("files"), english(400_000)
     shutil.copytree(ROOT / "examples", folder / "examples")
     words = [word for word in text.split() if word.isalpha()]
-    intents = [[" ".join(words[at : at + 8]), f"topic {at // 2000}"] for at in range(0, 12_000, 8)]
+    bookings = map(json.loads, (ROOT / "examples/bookings.jsonl").read_text("utf-8").splitlines())
+    intents = [[row["input"], f"{row['output']['action']} {row['output']['class']}"] for row in bookings]
     tokenizer, spec = Tokenizer.train([text], 300), tiny_spec("gated", heads=8)
     for name, content in {
         "book.txt": text[:-20_000],
         "held-out.txt": text[-20_000:],
         "novels/one.txt": text[:200_000],
         "novels/two.txt": text[200_000:],
-        "intents.csv": delimited([["text", "intent"], *intents[::2]]),
-        "test.csv": delimited([["text", "intent"], *intents[1::2]]),
+        "intents.csv": delimited([["text", "intent"], *intents[60:]]),
+        "test.csv": delimited([["text", "intent"], *intents[:60]]),
         "manuals/kiln.md": "# The kiln\n\n## Firing\n\nA firing takes nine hours.\n",
         "asked.csv": "question,answer\ncan I pay in cash,Cards and bank transfers. We do not take cash.\nIs it hot?,\n",
         "tokenizer.json": tokenizer.to_json(),
         "tasks/lambada.yaml": TASK,  # data sets are not downloaded
-        "passages.jsonl": "\n".join(json.dumps({"text": passage}) for passage, _ in intents[:20]),
+        "passages.jsonl": "\n".join(json.dumps({"text": " ".join(words[at : at + 8])}) for at in range(0, 160, 8)),
     }.items():
         written(folder / name, content)
     theirs = gated_layout(spec).to_theirs(spec, random_weights(spec))
@@ -112,18 +115,21 @@ def shrink(monkeypatch):
     [page for page in PAGES if {kind for kind, _ in BLOCK.findall(page.read_text("utf-8"))} - {"text"}],
     ids=lambda page: page.stem,
 )
-def test_a_pages_examples_run(path, size, files, cli, tmp_path, monkeypatch):
+def test_a_pages_examples_run(path, size, files, cli, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "work"))
     text, variables, address = path.read_text("utf-8"), {}, ""
     if size == "small":
         shrink(monkeypatch)
-        text = text.replace("--seeds 5", "--seeds 1").replace("--time 60s", "--steps 2")
+        text = re.sub(r"--seeds \d+", "--seeds 1", re.sub(r"--time 60s|--steps \d+", "--steps 2", text))
     if "--out my-model " not in text:
         Path("saved-model").rename("my-model")
     with ExitStack() as servers:
         for language, code in BLOCK.findall(text):
             if language == "python":
                 exec(code.replace("http://127.0.0.1:8000", address), variables)
+                printed = capsys.readouterr().out
+                for shown in re.findall(r"(?m)^print\(.*\)  # (.*)", code) if size == "full" else ():
+                    assert shown in printed
             elif language == "toml":
                 assert (
                     cli("train", "book.txt", "--out", "configured", "--config", written(Path("a.toml"), code))[0] == 0
@@ -132,8 +138,12 @@ def test_a_pages_examples_run(path, size, files, cli, tmp_path, monkeypatch):
                 if line.startswith("lmkiln serve"):
                     address = servers.enter_context(serving(*shlex.split(line)[2:])).address
                     assert b"<title>" in urlopen(address).read()
+                elif line.startswith("# "):
+                    assert size == "small" or line[2:] in printed
                 elif not line.startswith(tuple(ELSEWHERE)):
-                    run(shlex.split(line), cli, monkeypatch)
+                    printed = run(shlex.split(line), cli, monkeypatch)
+                    if size == "full" and path.parent.name != "reference":
+                        manual_results.check(line.removeprefix("lmkiln "), printed)
 
 
 def run(words, cli, monkeypatch):
@@ -145,13 +155,19 @@ def run(words, cli, monkeypatch):
             status, output, notices = cli(*words[1:])
         assert status == 0, notices
         assert Path(words[words.index("--out") + 1]).exists() if "--out" in words else output
-    elif words[0] == "torchrun":
+        return output
+    if words[0] == "torchrun":
         if sys.platform != "linux":
             pytest.skip("names the loopback interface")
         local = ["--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
         command = [sys.executable, "-m", "torch.distributed.run", *local, *words[1:]]
         subprocess.run(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, check=True)
-        assert lmkiln.load("my-model").checkpoint.manifest.result.steps > 1
+        out = Path(words[words.index("--out") + 1])
+        assert (
+            (out / "report.html").exists()
+            if "compare" in words
+            else lmkiln.load(out).checkpoint.manifest.result.steps > 1
+        )
     else:
         assert words[:3] == ["python", "-m", "lmkiln.harness"]
         optional("lm_eval")
@@ -159,6 +175,7 @@ def run(words, cli, monkeypatch):
         assert b"lambada_openai" in subprocess.check_output(
             [sys.executable, *words[1:], "--include_path", "tasks"], env=environment
         )
+    return ""
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda page: page.stem)

@@ -1,5 +1,6 @@
 """The functions of the public interface. Each imports only what it needs."""
 
+import os
 import time as clock
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -113,7 +114,7 @@ def compare(
     chosen = RunConfig.gather(config, data=data, out=out, **options)
     from lmkiln.study import run
 
-    with notices(not quiet):
+    with notices(not quiet and os.environ.get("LOCAL_RANK", "0") == "0"):  # under torchrun, once on each host
         return run.compare(chosen, variants, seeds, sweep, sizes)
 
 

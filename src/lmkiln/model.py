@@ -275,8 +275,12 @@ class Model:
 
     @property
     def short_name(self) -> str:
-        """A hub id, or the last part of a path: the rest is nobody else's business."""
-        return Path(self.name).resolve().name if Path(self.name).exists() else self.name
+        """A hub id, or the last part of a path, after its variant for a study's run. The rest is private."""
+        if not (path := Path(self.name)).exists():
+            return self.name
+        parts = path.resolve().parts
+        in_study = parts[-3:-2] == ("runs",) and parts[-1].startswith(("seed-", "sweep-"))
+        return "/".join(parts[-2:]) if in_study else parts[-1]
 
     @cached_property
     def module(self) -> "Transformer":

@@ -242,3 +242,15 @@ def test_generating_on_a_cpu_imports_neither_torch_nor_numba(tmp_path):
     script += "print({'torch', 'numba', 'ml_dtypes'} & set(sys.modules))"
     lmkiln.load(tmp_path / "model")  # packing does need ml_dtypes
     assert subprocess.check_output([sys.executable, "-c", script, tmp_path / "model"], text=True) == "set()\n"
+
+
+def test_a_continued_reply_is_the_rest_of_the_whole_one(tmp_path):
+    (tmp_path / "faq.csv").write_text("question,answer\nWhere?,Behind the old mill by the river.\nWhen?,At nine.\n")
+    model = lmkiln.train(tmp_path / "faq.csv", tmp_path / "bot", steps=80, model={"layers": 1, "width": 64})
+    question, begun = {"role": "user", "content": "Where?"}, model.chat("Where?", max_tokens=2).text
+    rest = model.chat([question, {"role": "assistant", "content": begun}], continue_final_message=True).text
+    assert begun and rest and begun + rest == "Behind the old mill by the river."
+    with pytest.raises(lmkiln.UserError, match="reply so far"):
+        model.chat([question], continue_final_message=True)
+    with pytest.raises(lmkiln.UserError, match="cannot be continued"):
+        model.chat([question, {"role": "assistant", "content": "a"}], continue_final_message=True, choices=["ab"])

@@ -23,13 +23,16 @@ def text(tmp_path):
 
 
 def test_a_plug_in_is_compared_and_needs_naming_to_be_opened(cli, text, tmp_path):
-    lmkiln.compare(text, tmp_path / "study", [f"shift:plugin={PLUGIN}"], seeds=1, steps=30, model=SHAPE)
+    variants = ["a", f"shift:plugin={PLUGIN}"]
+    shift = lmkiln.compare(text, tmp_path / "study", variants, seeds=1, steps=30, model=SHAPE)["variants"][1]
     folder = tmp_path / "study/runs/shift/seed-0"
     assert "--plugin FILE" in cli("generate", folder, "a")[2]
     assert "again, to let its plug-in run" in cli("compare", text, "--out", tmp_path / "study")[2]
     assert "its plugins is set" in cli("export", folder, "--format", "hf", "--out", tmp_path / "hf")[2]
     model, tokens = lmkiln.load(folder, plugin=PLUGIN), [40, 41]
-    assert not torch.equal(model.module.layers[0].mlp.blend, torch.linspace(-3, 3, 64))
+    change = torch.stack([layer.mlp.blend.detach() - torch.linspace(-3, 3, 64) for layer in model.module.layers])
+    (own,) = shift["own_parameters"]
+    assert own["name"] == "layers.*.mlp.blend" and 0 < own["change"] == pytest.approx(change.square().mean().sqrt())
     for _ in range(8):
         tokens.append(int(model.module(torch.tensor([tokens]))[0, -1].argmax()))
     assert model.generate([40, 41], max_tokens=8, temperature=0, ignore_eos=True).tokens == tokens[2:]

@@ -88,8 +88,8 @@ def test_a_study_too_short_for_its_layers_says_so_and_a_longer_one_gives_shares(
     opened = ["baseline", f"{variants[1]},model.gate_start=0.5"]
     enough = lmkiln.compare(text, tmp_path / "enough", opened, seeds=1, steps=120, model=SHAPE)
     (baseline, gated), control = enough["variants"], enough["control"]["mean"]
-    assert enough["informative"] is True and enough["budget_needed"] is None and gated["moved"] is True
-    assert gated["own_parameters"][0]["start"] == 0.5
+    assert enough["informative"] is True and enough["budget_needed"] is None
+    assert gated["own_parameters"][0]["start"] == 0.5 and "nearly closed" not in as_text(enough)
     assert gated["share_of_layers"] == pytest.approx((baseline["mean"] - gated["mean"]) / (control - baseline["mean"]))
     frozen = lmkiln.load(tmp_path / "enough/runs/baseline/seed-0-frozen", precision="f32")
     # Layers that add nothing leave a model of pairs of tokens, to which earlier ones make no difference.

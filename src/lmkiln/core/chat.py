@@ -164,8 +164,19 @@ class ChatFormat:
         ids = backend.encode(self.tokenizer.checked(flagged), add_special_tokens=False).ids
         return [true_ids.get(token, token) for token in ids]
 
-    def prompt(self, messages: Sequence[Message], room: int, variables: Variables | None = None) -> ChatPrompt:
-        """The ids that ask for a reply, without as many of the oldest turns as it takes to fit `room`."""
+    def prompt(
+        self, messages: Sequence[Message], room: int, variables: Variables | None = None, begun: Message | None = None
+    ) -> ChatPrompt:
+        """The ids that ask for a reply, without as many of the oldest turns as it takes to fit `room`.
+
+        With a reply that is `begun`, they ask for the rest of it.
+        """
+
+        def encoded(kept: Sequence[Message]) -> list[int]:
+            return self.encode(
+                self.render_open([*kept, begun], variables) if begun else self.render(kept, True, variables)
+            )
+
         count = len(messages)
         if self.single_question and count > 1:
             with_system = self.single_question == SYSTEM_AND_LAST_QUESTION and messages[0]["role"] == "system"
@@ -173,7 +184,7 @@ class ChatFormat:
         system = list(messages[: messages[0]["role"] == "system"])
         offsets = [0, *accumulate(len(message["content"]) for message in messages)]
         if offsets[-1] < 16 * room:
-            tokens = self.encode(self.render(messages, True, variables))
+            tokens = encoded(messages)
             if len(tokens) <= room:
                 return ChatPrompt(tokens, count - len(messages))
         # What is far too old to fit is not even tokenized. It goes in large steps, for the same reason as below.
@@ -192,7 +203,7 @@ class ChatFormat:
         firsts = {before[index] * 3 // room: index for index in reversed(users)}
         starts = sorted({index for index in firsts.values() if before[-1] - before[index] < 2 * room} | {users[-1]})
         for start in starts:
-            tokens = self.encode(self.render([*system, *messages[start:]], True, variables))
+            tokens = encoded([*system, *messages[start:]])
             if len(tokens) <= room:
                 break
         return ChatPrompt(tokens, count - len(system) - len(messages[start:]))

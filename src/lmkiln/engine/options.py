@@ -40,6 +40,7 @@ class ChatOptions(GenerationOptions, total=False):
     tool_choice: str | Mapping[str, Any] | None  # auto, none, required, or one tool
     parallel_tool_calls: bool | None
     chat_template_kwargs: Mapping[str, Any] | None  # variables for the model's template
+    continue_final_message: bool | None  # go on with the last message, which is the assistant's
 
 
 def is_whole(value: object) -> bool:

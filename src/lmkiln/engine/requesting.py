@@ -88,11 +88,13 @@ class RequestMaker:
         history, variables = checked_messages(messages), checked_variables(options.get("chat_template_kwargs"))
         max_tokens = within(options.get("max_tokens"), "max_tokens", MOST_TOKENS)
         room = self._spec.context - min(max_tokens or DEFAULT_MAX_TOKENS, self._spec.context // 3)
+        begun = self._begun(history, options) if options.get("continue_final_message") else None
+        history = history[:-1] if begun else history
 
         def rendered(tools: Tools | None, *notes: str) -> ChatPrompt:
             chat, fitted = self.dialect.fitted(history, tools is not None)
             tokens, dropped, *_ = chat.prompt(
-                fitted, room, {**variables, "tools": tools.described} if tools else variables
+                fitted, room, {**variables, "tools": tools.described} if tools else variables, begun
             )
             return ChatPrompt(tokens, dropped, self._question(history), tools, notes)
 
@@ -113,6 +115,14 @@ class RequestMaker:
         if usable and len(prompt.tokens) > self._spec.context - _LEAST_REPLY:
             return rendered(None, f"The tools were left out: they do not fit a context of {self._spec.context} tokens.")
         return prompt
+
+    def _begun(self, history: Sequence[Message], options: ChatOptions) -> Message:
+        if len(history) < 2 or history[-1]["role"] != "assistant":
+            raise UserError("continue_final_message needs a question, and after it the assistant's reply so far.")
+        own_schema = self._manifest.answers is not None and options.get("schema") is not False
+        if own_schema or any(options.get(name) for name in ("schema", "regex", "choices", "tools")):
+            raise UserError("A reply that has a format or tools cannot be continued. Ask again with more tokens.")
+        return history[-1]
 
     def _question(self, history: Sequence[Message]) -> str:
         if self._manifest.answers is None:

@@ -29,7 +29,7 @@ class Capture:
 def check_length(spec: Spec, count: int, most: int = MOST_TOKENS) -> None:
     limit = min(most, spec.context, int((_MOST_WEIGHTS / spec.layers / spec.heads) ** 0.5))
     if count > limit:
-        raise UserError(f"The text has {count} tokens, and looking inside this model takes at most {limit}.")
+        raise UserError(f"The text has {count:,} tokens, and looking inside this model takes at most {limit}.")
 
 
 @torch.no_grad()

@@ -3,40 +3,20 @@
 import logging
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from matplotlib import font_manager, rc_context
+from matplotlib import rc_context
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure, SubFigure
 
 from lmkiln.errors import UserError
 from lmkiln.inspection.capture import Capture
+from lmkiln.system.fonts import fonts_for
 
 log = logging.getLogger(__name__)
 
 _LABELLED_TOKENS = 48  # more labels than this would overlap
-
-
-def _fonts_for(text: str) -> list[str]:
-    """Installed fonts that together have the text's characters."""
-    missing, families = {ord(letter) for letter in text if letter.isprintable()}, []
-    for font in sorted(
-        font_manager.fontManager.ttflist, key=lambda font: (font.name != "DejaVu Sans", font.weight != 400)
-    ):
-        with suppress(OSError, RuntimeError):  # a font may be gone, or be only bitmaps
-            known = (
-                missing and "Last" not in font.name and missing & font_manager.get_font(font.fname).get_charmap().keys()
-            )
-            if known:
-                missing -= known
-                families.append(font.name)
-    if missing:
-        log.warning(
-            f"No installed font has {''.join(map(chr, sorted(missing)[:5]))}. An .html file uses the browser's."
-        )
-    return families or ["DejaVu Sans"]
 
 
 def _chosen(number: int | None, numbers: Sequence[int], what: str) -> Sequence[int]:
@@ -76,7 +56,7 @@ def _draw_heads(
 
 def draw(
     seen: Capture,
-    tokens: list[str],
+    labels: list[str],
     depth: tuple[list[str], list[str], np.ndarray],
     layer: int | None,
     head: int | None,
@@ -86,9 +66,11 @@ def draw(
         _chosen(layer, seen.attention_layers, "layer"),
         _chosen(head, range(seen.attention.shape[1]), "head"),
     )
-    labels = [token.replace("\n", "↵").replace("\t", "→").replace(" ", "·") or "…" for token in tokens]
+    families, missing = fonts_for("".join(labels))
+    if missing:
+        log.warning(f"No installed font has {''.join(sorted(missing)[:5])}. An .html file uses the browser's.")
     with (
-        rc_context({"font.family": _fonts_for("".join(labels) + "a"), "text.parse_math": False}),
+        rc_context({"font.family": families, "text.parse_math": False}),
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", "Glyph")

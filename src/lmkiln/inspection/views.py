@@ -17,6 +17,7 @@ from lmkiln.core.tokenizer import Tokenizer
 from lmkiln.errors import UserError
 from lmkiln.inspection import capture
 from lmkiln.inspection.capture import Capture
+from lmkiln.inspection.labels import TokenLabel, token_labels
 from lmkiln.nn.devices import cpu_threads
 from lmkiln.system import storage
 
@@ -47,6 +48,7 @@ class Inspection(Capture):
     """Made by `Model.inspect`."""
 
     tokens: list[str]
+    labels: list[TokenLabel]
     title: str
     spec: Spec
     tokenizer: Tokenizer
@@ -68,6 +70,7 @@ class Inspection(Capture):
         return {
             "title": self.title,
             "tokens": self.tokens,
+            "labels": [label._asdict() for label in self.labels],
             "causal": self.spec.causal,
             "attention": [[_packed(head) for head in layer] for layer in self.attention],
             "attentionLayers": self.attention_layers,
@@ -115,7 +118,7 @@ class Inspection(Capture):
         from lmkiln.inspection.picture import draw
 
         with storage.replacing(path) as partial:
-            draw(self, self.tokens, self.depth_table(), layer, head, partial)
+            draw(self, list(map(str, self.labels)), self.depth_table(), layer, head, partial)
 
 
 def attention(model: "Model", tokens: list[int]) -> np.ndarray:
@@ -128,5 +131,7 @@ def inspect(model: "Model", tokens: list[int]) -> Inspection:
     capture.check_length(model.spec, len(tokens))
     with cpu_threads(model.runtime.threads):
         seen = vars(capture.capture(model.module, tokens, model.checkpoint.manifest.writes))
-    readable = model.tokenizer.readable(tokens)
-    return Inspection(**seen, tokens=readable, title=model.short_name, spec=model.spec, tokenizer=model.tokenizer)
+    readable, labels = model.tokenizer.readable(tokens), token_labels(model.tokenizer, tokens)
+    return Inspection(
+        **seen, tokens=readable, labels=labels, title=model.short_name, spec=model.spec, tokenizer=model.tokenizer
+    )

@@ -100,6 +100,12 @@ class Faq:
             log.warning(f"Questions in other languages are matched by spelling alone. {error}")
             return None
 
+    @property
+    def other_languages_embedder(self) -> Model | None:
+        """That of `_multilingual`, if it has been loaded."""
+        loaded: Embedder | None = vars(self).get("_multilingual")
+        return loaded.model if loaded else None
+
     def _might_be_foreign(self, query: str) -> bool:
         """Misspelt English looks like this too, so the English encoder has the first try."""
         assert self._main is not None
@@ -136,6 +142,11 @@ class Faq:
         """Why the files as they are now cannot be used, if so. Their last good version then still answers."""
         self._files.current()
         return self._files.problem
+
+    @property
+    def last_size(self) -> int:
+        """`len`, as it was when the files were last read."""
+        return len(self._files.last)
 
     def __len__(self) -> int:
         """The stored questions and passages."""

@@ -44,6 +44,11 @@ class Watched(Generic[Content]):
         plain = (path for path in find_files(self._data)[0] if path.suffix.lower() == suffix(path))
         return {path: path.read_bytes() for path in plain if suffix(path) in _LINE_FORMATS}
 
+    @property
+    def last(self) -> Content:
+        """Without a look at the files, or a wait for another thread's."""
+        return self._content
+
     def current(self) -> Content:
         with self._lock:
             if (began := time.monotonic()) < self._next_look:

@@ -123,6 +123,10 @@ def make_app(service: Service) -> FastAPI:
     async def attention(request: Request) -> Response:
         return await service.attention(await read_body(request, schemas.Attention))
 
+    @app.post("/v1/markdown")
+    async def render(request: Request) -> Response:
+        return await service.render(await read_body(request, schemas.Markdown))
+
     return app
 
 

@@ -30,6 +30,9 @@ class GenerationJob:
         if isinstance(body, schemas.Chat):
             if body.top_logprobs and not body.logprobs:
                 raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
+            if body.add_generation_prompt is False and not body.continue_final_message:
+                message = "The parameter add_generation_prompt may be false only with continue_final_message."
+                raise ApiError(400, message, "add_generation_prompt", "unsupported_parameter")
             messages = [turn.message() for turn in body.messages]
             self._prompts, self._echo = [messages], False
             self.logprobs = (body.top_logprobs or 0) if body.logprobs else None
@@ -73,7 +76,9 @@ class GenerationJob:
         variables = body.model_dump(include={"reasoning_effort"}, exclude_none=True) | (body.chat_template_kwargs or {})
         tools, notes = (body.tools, []) if body.must_call else well_formed(body.tools or ())
         self._warn(notes)
+        continuing: Any = {"continue_final_message": True, **self._format} if body.continue_final_message else {}
         return {
+            **continuing,
             "tools": tools,
             "tool_choice": body.tool_choice,
             "parallel_tool_calls": body.parallel_tool_calls,

@@ -11,6 +11,7 @@ LOGPROBS = 1 << 24  # sequences times tokens times entries for each, in one requ
 TEXTS = 2048  # to embed or match
 MATCHES = 100
 INSPECTED_TOKENS = 512
+MARKDOWN_CHARACTERS = 100_000
 PREFIX_CACHE_BYTES = 512 << 20
 IDLE_SECONDS = 15.0  # for a client to send its body, or to take the next part of a reply
 SHUTDOWN_SECONDS = 120  # for the requests in flight

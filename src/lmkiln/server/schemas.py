@@ -25,8 +25,8 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("best_of", "num_beams", "length_penalty", "typical_p"), (1,)),
     **dict.fromkeys(("functions", "stop_token_ids", "bad_words"), ([],)),
     "function_call": ("none", "auto"),
-    **dict.fromkeys(("min_tokens", "mirostat", "use_beam_search", "continue_final_message"), (0,)),
-    **dict.fromkeys(("add_generation_prompt", "skip_special_tokens", "normalize"), (True,)),
+    **dict.fromkeys(("min_tokens", "mirostat", "use_beam_search"), (0,)),
+    **dict.fromkeys(("skip_special_tokens", "normalize"), (True,)),
     "suffix": ("",),
     "background": (False,),
     "truncation": ("auto", "disabled"),
@@ -175,6 +175,8 @@ class Chat(Writing):
     tools: list[Any] | None = None
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
+    continue_final_message: bool | None = None  # these two as in vLLM
+    add_generation_prompt: bool | None = None
 
     @property
     def must_call(self) -> bool:
@@ -253,6 +255,10 @@ class Ranking(Body):
 
 class Attention(Body):
     text: str
+
+
+class Markdown(Body):
+    text: Annotated[str, Field(max_length=limits.MARKDOWN_CHARACTERS)]
 
 
 Parsed = TypeVar("Parsed", bound=Body)

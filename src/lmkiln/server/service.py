@@ -4,23 +4,19 @@ import base64
 import time
 from collections.abc import Callable
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any, TypeVar
 
 from anyio import CapacityLimiter, move_on_after, to_thread
 from pydantic_core import to_json
 from starlette.responses import Response
 
-from lmkiln.core.checkpoint import curve, read_metrics
-from lmkiln.core.tokenizer import CHARACTERS_PER_TOKEN
 from lmkiln.engine.request import Answered
 from lmkiln.evaluation.decisions import decide
-from lmkiln.formats import model_card
 from lmkiln.match.conversation import answer_in_chat, reply_text
 from lmkiln.match.faq import Faq
 from lmkiln.match.results import Matches
 from lmkiln.model import Model
-from lmkiln.server import limits, schemas
+from lmkiln.server import about, limits, markdown, schemas
 from lmkiln.server.completions import CompletionReply
 from lmkiln.server.driver import Driver, Ticket
 from lmkiln.server.errors import ApiError, busy
@@ -47,7 +43,11 @@ class Service:
         writes = model and (model.checkpoint.manifest.writes or model.checkpoint.manifest.extracts)
         self.driver = Driver(model.scheduler) if model and writes else None
         self.metrics = Metrics(self.driver.scheduler if self.driver else None)
-        self._models = {each.short_name: each for each in (model, self.embedder) if each}
+        self._models = {
+            each.short_name: each
+            for each in (model, self.embedder, faq.other_languages_embedder if faq is not None else None)
+            if each
+        }
         self._started, self._jobs, self._threads = int(time.time()), 0, CapacityLimiter(4)
         self._inspecting = CapacityLimiter(1)  # each one can take hundreds of megabytes
         self._watching, self._sheet_is_stale = CapacityLimiter(1), False
@@ -114,21 +114,10 @@ class Service:
         return [{"id": name, "object": "model", "created": self._started, "owned_by": "lmkiln"} for name in names]
 
     def about(self) -> dict[str, Any]:
-        """What the page needs to lay itself out."""
-        model, shown = self.model, self.model or self.embedder
-        metrics = read_metrics(Path(shown.name)) if shown and shown.checkpoint.manifest.training else []
-        curves = {key: curve(metrics, key) for key in ("loss", "val_loss")}
-        return {
-            "name": shown.short_name if shown else "Questions and answers",
-            "writes": self.driver is not None,
-            "chats": bool(model and self.driver and (model.schema or model.tokenizer.special_tokens.chat_template)),
-            "embeds": self.embedder is not None and not self.embedder.checkpoint.manifest.reranks,
-            "inspects": model is not None,
-            "questions": None if self.faq is None else len(self.faq),
-            "sampling": model and model.checkpoint.manifest.sampling.model_dump(),
-            "facts": shown and model_card.facts(shown.checkpoint) | {"Runs as": str(shown.runtime)},
-            "curves": {key: points[:: len(points) // 500 + 1] for key, points in curves.items()},
-        }
+        return about.describe(self.model, self.faq, self.embedder)
+
+    async def render(self, body: schemas.Markdown) -> Response:
+        return await self._answer(lambda: {"nodes": markdown.render(body.text)})
 
     async def complete(self, body: schemas.Completion | schemas.Chat) -> Reply:
         work, scored = await (self._chat(body) if isinstance(body, schemas.Chat) else self._write(body))
@@ -257,10 +246,15 @@ class Service:
     async def attention(self, body: schemas.Attention) -> Response:
         if (model := self.model) is None:
             raise ApiError(400, "This server has no model to look inside.")
-        tokens = model.prompt_tokens(body.text[: CHARACTERS_PER_TOKEN * limits.INSPECTED_TOKENS + 1])
-        if len(tokens) > limits.INSPECTED_TOKENS or len(body.text) > CHARACTERS_PER_TOKEN * limits.INSPECTED_TOKENS:
-            raise ApiError(400, f"The text may have at most {limits.INSPECTED_TOKENS} tokens.", "text")
-        return await self._answer(lambda: model.inspect(tokens).payload(), self._inspecting)
+
+        def work() -> dict[str, Any]:
+            from lmkiln.inspection.capture import check_length  # it brings torch
+
+            tokens = model.prompt_tokens(body.text)
+            check_length(model.spec, len(tokens), limits.INSPECTED_TOKENS)
+            return model.inspect(tokens).payload()
+
+        return await self._answer(work, self._inspecting)
 
 
 def _notes(body: schemas.Body) -> dict[str, Any]:

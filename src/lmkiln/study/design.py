@@ -1,6 +1,5 @@
 """What a study holds fixed for all of its runs: chosen once, and stored in its folder."""
 
-import logging
 from collections.abc import Sequence
 from math import ceil
 from pathlib import Path
@@ -29,8 +28,6 @@ from lmkiln.training.scoring import Part
 from lmkiln.training.settings import TrainSettings
 from lmkiln.training.task import Task
 from lmkiln.training.tasks import LANGUAGE_MODELLING
-
-log = logging.getLogger(__name__)
 
 DESIGN = "study.json"
 FORMAT_VERSION = 2  # version 1 is the same without the fields that have defaults here, and always on text
@@ -144,7 +141,6 @@ def new_design(
     task.prepare(plan)
     if task.validation is None or (task.name != "text" and task.validation.terms < _FEWEST_SCORED):
         raise UserError("There is too little data to hold any out and score on. Give more, or a --val file.")
-    log.info(f"Data      {task.summary}")
     settings = plan.settings
     steps = ceil(plan.planned_tokens / (settings.batch_size * plan.sequence_length))
     if given != options.train and steps == settings.steps:  # the default time would wear out so little data

@@ -6,18 +6,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib import font_manager, rc_context
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, NullFormatter
 
 from lmkiln.study.wording import Summary, direction, sizes_of
+from lmkiln.system.fonts import fonts_for
 from lmkiln.training.scoring import MEASURES
 
 _WIDTH, _HEIGHT = 4.4, 3.2  # inches
 _MARKERS, _DASHES = "osD^vP*X", ("-", "--", "-.", ":")  # so that print without colour can be read
-_USUAL_FONT = "DejaVu Sans"  # comes with matplotlib
 
 
 class Drawn(NamedTuple):
@@ -25,19 +25,6 @@ class Drawn(NamedTuple):
     caption: str
     svg: bytes
     pdf: bytes
-
-
-def _fonts_for(names: Sequence[str]) -> tuple[list[str], set[str]]:
-    """Installed fonts that have the names' letters between them, and the letters that none has."""
-    missing, families = set("".join(names)), []
-    plain = (font for font in font_manager.fontManager.ttflist if (font.style, font.weight) == ("normal", 400))
-    for name in sorted({font.name for font in plain}, key=lambda name: (name != _USUAL_FONT, "Sans" not in name, name)):
-        if missing and not name.startswith("Last Resort"):
-            face = font_manager.get_font(font_manager.findfont(font_manager.FontProperties(family=[name])))
-            if found := {letter for letter in missing if face.get_char_index(ord(letter))}:
-                missing -= found
-                families.append(name)
-    return list(dict.fromkeys([_USUAL_FONT, *families])), missing
 
 
 def _axes(height: float = _HEIGHT) -> Axes:
@@ -142,7 +129,7 @@ def draw(summary: Summary) -> tuple[list[Drawn], dict[str, str]]:
     """An SVG keeps its text as text, for the reader's own fonts. A PDF needs them here: a name that no font can show
     is numbered in it instead, and those labels come second, by name."""
     names = [each["name"] for each in summary["variants"]]
-    families, missing = _fonts_for(names)
+    families, missing = fonts_for("".join(names))
     numbered = {name: f"variant {number}" for number, name in enumerate(names, 1) if missing.intersection(name)}
     style: Any = {"font.family": [*families, "sans-serif"], "font.size": 9, "pdf.fonttype": 42}
     with rc_context(style | {"svg.fonttype": "none", "svg.hashsalt": "lmkiln"}), warnings.catch_warnings():

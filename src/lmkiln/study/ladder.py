@@ -10,6 +10,7 @@ from lmkiln.errors import UserError
 from lmkiln.study.design import LADDER
 from lmkiln.study.study import Request, Study
 from lmkiln.system import storage
+from lmkiln.system.progress import remarks
 from lmkiln.training.config import RunConfig
 from lmkiln.training.planner import Planner, flops_per_token
 
@@ -86,5 +87,6 @@ def open_ladder(
         own = {"out": options.out / name, "model": _shape(name) | model, "train": train | budget}
         own |= {"preset": design.preset, "task": design.task_choice}
         same = Request(design.variants, design.seeds, design.sweep)
-        studies.append(open_study(options.model_copy(update=own), same, name))
+        with remarks(quiet=True):  # the data is the same
+            studies.append(open_study(options.model_copy(update=own), same, name))
     return studies

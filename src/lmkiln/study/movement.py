@@ -14,7 +14,8 @@ from lmkiln.nn import Transformer
 MOVED = 0.2
 _LEAST_SIZE = 0.05  # stands in for the size of what starts near 0
 _GATE_SIZE = 0.25  # a gate is judged by how far it opens: by 0.05, wherever it starts
-_GATES = "residual.mixers.*.gate"
+_NEARLY_CLOSED = 0.1
+GATES = "residual.mixers.*.gate"
 
 
 class Movement(BaseModel):
@@ -28,8 +29,12 @@ class Movement(BaseModel):
     change: float
 
     @property
+    def shuts_out_the_rest(self) -> bool:
+        return self.name == GATES and not self.moved and self.end < _NEARLY_CLOSED
+
+    @property
     def moved(self) -> bool:
-        return self.change >= MOVED * (_GATE_SIZE if self.name == _GATES else max(self.start, _LEAST_SIZE))
+        return self.change >= MOVED * (_GATE_SIZE if self.name == GATES else max(self.start, _LEAST_SIZE))
 
 
 def grouped_values(model: Transformer, names: Sequence[str]) -> dict[str, Tensor]:
@@ -37,7 +42,7 @@ def grouped_values(model: Transformer, names: Sequence[str]) -> dict[str, Tensor
     groups, weights = defaultdict(list), dict(model.named_parameters())
     for name in filter(weights.__contains__, names):
         groups[re.sub(r"\.\d+(?=\.|$)", ".*", name)].append(weights[name].detach().flatten().float().cpu())
-    return {name: torch.cat(parts).sigmoid() if name == _GATES else torch.cat(parts) for name, parts in groups.items()}
+    return {name: torch.cat(parts).sigmoid() if name == GATES else torch.cat(parts) for name, parts in groups.items()}
 
 
 def movements(before: dict[str, Tensor], after: dict[str, Tensor]) -> list[Movement]:

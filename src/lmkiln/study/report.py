@@ -17,7 +17,7 @@ from lmkiln.training.scoring import MEASURES
 
 log = logging.getLogger(__name__)
 
-_FIGURES = ("parameters", "tokens", "flops", "seconds", "tokens_per_second", "peak_memory")
+_FIGURES = ("parameters", "trained_parameters", "tokens", "flops", "seconds", "tokens_per_second", "peak_memory")
 
 
 def write(summary: Summary, folder: Path) -> None:

@@ -52,6 +52,7 @@ def _summarise(study: Study, comparisons: int) -> dict[str, Any]:
             "mean": fmean(each.counted for each in results),
             "verdict": "baseline",
             "parameters": plan.spec.num_parameters(),
+            "trained_parameters": results[0].trained_parameters or plan.spec.num_parameters(),
             "rate": study.rate(variant),
             "sweep": {f"{rate:g}": score for rate, score in study.swept(variant).items()},
             **{name: median(getattr(each, name) for each in results) for name in medians},
@@ -71,7 +72,9 @@ def _summarise(study: Study, comparisons: int) -> dict[str, Any]:
                 2 ** (gain / doubling) if abs(gain) < _LONGEST_REACH * doubling else None
             )
             entry["own_parameters"] = own = _own_parameters(results)
-            entry["moved"] = all(each["moved"] for each in own) if own else None
+            entry["moved"] = (
+                any(each["moved"] for each in own) and not any(each["closed"] for each in own) if own else None
+            )
         variants.append(entry)
     for entry in variants:
         entry["rank"] = 1 + sum(sign * other["mean"] > sign * entry["mean"] for other in variants)
@@ -91,4 +94,4 @@ def _own_parameters(results: Sequence[Score]) -> list[dict[str, Any]]:
         Movement(name=name, **{key: fmean(getattr(each, key) for each in seeds) for key in ("start", "end", "change")})
         for name, seeds in groups.items()
     ]
-    return [each.model_dump() | {"moved": each.moved} for each in means]
+    return [each.model_dump() | {"moved": each.moved, "closed": each.shuts_out_the_rest} for each in means]

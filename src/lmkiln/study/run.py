@@ -105,6 +105,8 @@ def _appears(path: Path) -> bool:
 
 
 def _announce(studies: Sequence[Study], processes: int) -> None:
+    if summary := getattr(studies[0].subject.task, "summary", None):  # a study that goes on has not prepared it
+        log.info(f"Data      {summary}")
     for study in studies:
         study.announce()
     design, measure = studies[0].design, studies[0].measure

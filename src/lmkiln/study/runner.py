@@ -60,6 +60,7 @@ class Score(Result):
     curve: list[tuple[int, float, float]]  # tokens, seconds, and the held-out loss: in bits per byte, if the score is
     tokens_per_second: float
     peak_memory: int
+    trained_parameters: int | None = None
     movements: Sequence[Movement] = ()
 
     @property
@@ -130,6 +131,7 @@ def run(job: Job) -> None:
                 np.median([speed for _, speed in curve(state.metrics, "tokens_per_second")] or [0])
             ),
             peak_memory=memory,
+            trained_parameters=sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
             **figures,
         )
         trainer.finish(result.model_dump(exclude_unset=True))

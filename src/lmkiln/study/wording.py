@@ -106,7 +106,7 @@ def _with_margin(variant: dict[str, Any], summary: Summary) -> str:
 
 
 def _over_sizes(verdicts: Sequence[str], sizes: Sequence[Summary]) -> str:
-    said = {"better": "better", "worse": "worse", "inconclusive": "within seed noise"}
+    said = {"better": "better", "worse": "worse", "inconclusive": "not clearly different"}
     if len(set(verdicts)) == 1:
         return said[verdicts[0]] + (" at every size" if len(sizes) > 1 else "")
     where = {kind: [size["size"] for size, own in zip(sizes, verdicts, strict=True) if own == kind] for kind in said}
@@ -124,6 +124,7 @@ def _verdict(variant: dict[str, Any], seeds: int) -> str:
 def table(summary: Summary, size: Summary) -> list[dict[str, str]]:
     """A row for each variant, the best first, and one for the control. Columns that would be empty are left out."""
     words, rows = MEASURES[summary["metric"]].words, []
+    partly_trained = any(each["trained_parameters"] < 0.9 * each["parameters"] for each in size["variants"])
     for each in ranked(size):
         interval, share, compute = map(each.get, ("interval", "share_of_layers", "baseline_compute_to_match"))
         compared = "difference" in each
@@ -138,6 +139,7 @@ def table(summary: Summary, size: Summary) -> list[dict[str, str]]:
                 "verdict": _verdict(each, summary["seeds"]),
                 "rates": f"x{each['rate']:g}" if each["sweep"] else "",
                 "parameters": quantity(each["parameters"]),
+                "trained": quantity(each["trained_parameters"]) if partly_trained else "",
                 "tokens/s": quantity(each["tokens_per_second"]),
                 "peak memory": f"{quantity(each['peak_memory'])}B",
                 "baseline needs": f"{compute:.2f}x" if compute else "",
@@ -159,14 +161,15 @@ def notes(summary: Summary, size: Summary) -> list[str]:
     if summary["seeds"] == 1 and len(size["variants"]) > 1:
         said.append("An interval takes two seeds or more, since one shows nothing of the noise. Add some with --seeds.")
     for each in size["variants"]:
-        if still := [own for own in each.get("own_parameters", ()) if not own["moved"]]:
-            figures = _listed([f"{own['name']} (from {own['start']:.2g} to {own['end']:.2g})" for own in still])
-            advice = (
-                " Try it with model.gate_start=0.5."
-                if any(own["name"].endswith("mixers.*.gate") for own in still)
-                else ""
+        still = [own for own in each.get("own_parameters", ()) if not own["moved"]]
+        if shut := next((own for own in still if own["closed"]), None):
+            said.append(
+                f"The gates of {each['name']} stayed nearly closed (from {shut['start']:.2g} to {shut['end']:.2g}), "
+                "so its idea has hardly been tried. Open them with model.gate_start=0.5."
             )
-            said.append(f"In {each['name']}, {figures} barely moved, so its idea may not have been tried.{advice}")
+        elif still and not each["moved"]:
+            figures = _listed([f"{own['name']} (from {own['start']:.2g} to {own['end']:.2g})" for own in still])
+            said.append(f"In {each['name']}, {figures} barely moved, so its score is that of their starting values.")
     if moved := [each["name"] for each in size["variants"] if each.get("moved")]:
         said.append(f"The parameters of {_listed(moved)} that the baseline lacks did move.")
     rates = list(map(float, size["variants"][0]["sweep"]))

@@ -28,7 +28,7 @@ function chart(curves) {
 
 export function showCard(root, { facts, curves }) {
   const rows = Object.entries(facts).flatMap(([name, value]) => [element("dt", {}, name), element("dd", {}, value)]);
-  root.append(element("dl", {}, ...rows));
+  root.replaceChildren(element("dl", {}, ...rows));
   if (!curves.loss.length) return;
   const caption = `Loss on the training data (blue)${curves.val_loss.length ? " and on held-out data (orange)" : ""}.`;
   root.append(element("figure", {}, chart(curves), element("figcaption", {}, caption)));
