@@ -1,6 +1,6 @@
 """What the README's and the guides' examples imply, beyond the output that they show. It is checked at full size.
 
-Each check is found by how its command starts, and gets what that printed. The examples' files are in the current folder.
+Each check is found by how its command starts, and gets what that printed. It runs in the examples' folder.
 """
 
 import csv

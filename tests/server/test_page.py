@@ -90,7 +90,9 @@ def test_a_model_without_a_template_continues_text_and_stop_frees_its_slot(page,
         page.get_by_text("Sampling").click()
         page.get_by_label("Most tokens").fill("16384")
         box.fill("The fox")
-        box.press("Enter")
+        with page.expect_response("**/v1/completions"):
+            box.press("Enter")
+        expect(page.locator("#log .plain")).not_to_be_empty()
         server.wait_for("lmkiln_sequences_running", 1)
         page.get_by_role("button", name="Stop").click()
         server.wait_for("lmkiln_reply_seconds_count", 1)

@@ -76,15 +76,16 @@ class GenerationJob:
         variables = body.model_dump(include={"reasoning_effort"}, exclude_none=True) | (body.chat_template_kwargs or {})
         tools, notes = (body.tools, []) if body.must_call else well_formed(body.tools or ())
         self._warn(notes)
-        continuing: Any = {"continue_final_message": True, **self._format} if body.continue_final_message else {}
-        return {
-            **continuing,
+        options: ChatOptions = {
             "tools": tools,
             "tool_choice": body.tool_choice,
             "parallel_tool_calls": body.parallel_tool_calls,
             "chat_template_kwargs": variables,
             "max_tokens": self._max_tokens,
         }
+        continuing: Any = {"continue_final_message": True, **self._format} if body.continue_final_message else {}
+        options.update(continuing)
+        return options
 
     def _warn(self, notes: Sequence[str]) -> None:
         if notes:
