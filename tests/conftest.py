@@ -69,7 +69,8 @@ def browser():
 @pytest.fixture
 def page(browser):
     """A tab that must raise no error and load nothing from elsewhere."""
-    tab, problems = browser.new_page(), []
+    unset = dict.fromkeys(("color_scheme", "reduced_motion", "forced_colors", "contrast"), "null")  # Firefox cannot
+    tab, problems = browser.new_page(**unset), []
     tab.on("pageerror", problems.append)
     tab.on(
         "request",

@@ -81,6 +81,7 @@ lmkiln.train(*sys.argv[1:], **{SMALL})
     assert not any((tmp_path / "killed").glob("*.partial"))
 
 
+@pytest.mark.soak  # it compiles the kernels several times
 def test_every_kind_of_cached_file_is_made_again_when_damaged(text, tmp_path):
     script = f"""
 import sys, lmkiln

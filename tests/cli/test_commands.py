@@ -80,7 +80,7 @@ def test_train_eval_generate_and_export(cli, tmp_path):
         ("export model --format hf --out model", "already exists"),
         ("generate model once upon", "Put quotes"),
         ("train a.txt --out a.txt/new", "a.txt"),
-        (f"compare {FAQ.name} --out new --variant a", "Name a --column"),
+        (f"compare {FAQ.name} --out new --variant a", "too little data to hold any out"),
         ("trian", "trian"),
     ],
 )

@@ -104,11 +104,18 @@ def unfinished_run(folder):
 
 
 def study(folder):
-    from lmkiln.study import report
-    from lmkiln.study.study import Study
+    from lmkiln.study import figures, run, runner
 
-    shutil.copytree(FIXTURES / "format-1" / "study", folder, ignore=shutil.ignore_patterns("*.safetensors", "*.jsonl"))
-    Study._run_all, report.draw = lambda *_: None, lambda _: b""  # reading is all that is tried here
+    def train_nothing(groups, *_):  # reading is all that is tried here
+        if not all(runner.read_score(each.place) for group in groups for each in group):
+            raise lmkiln.UserError("A run would be trained again.")
+
+    shutil.copytree(FIXTURES / "format-1" / "study", folder)
+    figures.draw = lambda _: ([], {})
+    lmkiln.compare(FIXTURES / "format-1" / "text.txt", folder, quiet=True)  # adds the control
+    for unread in (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".json"):
+        unread.unlink()
+    run.carry_out = train_nothing
     return lambda copy: lmkiln.compare(FIXTURES / "format-1" / "text.txt", copy, quiet=True)
 
 

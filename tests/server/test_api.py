@@ -122,7 +122,7 @@ def test_attention_and_health(server, model):
         ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "image_url"),
         ("embeddings", {"input": ["a"] * 2049}, 400, "2048"),
         ("embeddings", {"input": "a", "dimensions": 3}, 400, "dimensions"),
-        ("attention", {"text": "9" * 600}, 400, "512"),
+        ("attention", {"text": "9" * 600}, 400, "600 tokens, and looking inside this model takes at most 256"),
         ("nothing", {}, 404, "Not Found"),
     ],
     ids=lambda value: str(value)[:30],

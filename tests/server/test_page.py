@@ -92,7 +92,7 @@ def test_a_model_without_a_template_continues_text_and_stop_frees_its_slot(page,
         box.fill("The fox")
         with page.expect_response("**/v1/completions"):
             box.press("Enter")
-        expect(page.locator("#log .plain")).not_to_be_empty()
+        expect(page.locator("#log .model .plain")).not_to_be_empty()
         server.wait_for("lmkiln_sequences_running", 1)
         page.get_by_role("button", name="Stop").click()
         server.wait_for("lmkiln_reply_seconds_count", 1)

@@ -2,6 +2,7 @@ import json
 import time
 
 import psutil
+import pytest
 from helpers import english, linux_only, torchrun
 from saved_files import written
 
@@ -13,6 +14,7 @@ SHAPE = {"layers": 1, "width": 64, "context": 32, "vocab_size": 320}
 
 
 @linux_only
+@pytest.mark.soak
 def test_two_processes_share_the_runs_resume_a_killed_one_and_get_the_scores_of_one(tmp_path):
     text, variants = written(tmp_path / "text.txt", english(100_000)), ["a", "b:model.mlp=gelu"]
     flags = [f"--model.{name}={value}" for name, value in SHAPE.items()] + [f"--variant={each}" for each in variants]

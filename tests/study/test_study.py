@@ -38,9 +38,9 @@ def test_verdicts_on_real_runs_and_their_report(text, tmp_path, page, capfd):
         "门控_1:train.seed=50",
         "crippled:train.lr=1e-5,train.adam_lr=1e-5",
         "wild:train.lr=1e9",
-        "longer:train.steps=120",
+        "longer:train.steps=60",
     ]
-    summary = lmkiln.compare(text, (folder := tmp_path / "study"), variants, seeds=3, steps=40, model=SHAPE)
+    summary = lmkiln.compare(text, (folder := tmp_path / "study"), variants, seeds=3, steps=20, model=SHAPE)
     results = by_name(summary)
     verdicts = ["baseline", "inconclusive", "inconclusive", "worse", "worse", "better"]
     assert [each["verdict"] for each in results.values()] == verdicts

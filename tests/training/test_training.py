@@ -292,7 +292,10 @@ def train_as_two(*arguments):
 
 
 @linux_only
-@pytest.mark.parametrize("residual", RESIDUALS)
+@pytest.mark.parametrize(
+    "residual",
+    [each if each in ("standard", "block") else pytest.param(each, marks=pytest.mark.soak) for each in RESIDUALS],
+)
 def test_two_processes_get_the_losses_of_one(residual, text, tmp_path):
     settings = {"batch_size": 6, "micro_batch_size": 2, "precision": "f32"}
     run(text, tmp_path / "one", model={"residual": residual, "dropout": 0.1}, train=settings)

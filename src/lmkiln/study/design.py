@@ -20,6 +20,7 @@ from lmkiln.study.variant import Variant
 from lmkiln.training import machine
 from lmkiln.training.choosing import open_task
 from lmkiln.training.config import RunConfig
+from lmkiln.training.data.batches import Batch
 from lmkiln.training.distributed import World
 from lmkiln.training.machine import Machine
 from lmkiln.training.plan import DataSettings
@@ -114,6 +115,13 @@ class Subject(NamedTuple):
         return cls(task, base, str(name) if name else None)
 
 
+def _rows_in(batch: Batch) -> float:
+    """Of a sheet, which are packed side by side. Plain text has none, and any amount of it will do."""
+    if "segments" not in batch.fields:
+        return float("inf")
+    return sum(len(set(row[counted])) for row, counted in zip(batch.fields["segments"], batch.counted, strict=True))
+
+
 def new_design(
     options: RunConfig, subject: Subject, sweep: Sequence[float], device: torch.device, threads: int
 ) -> tuple[Design, Tokenizer]:
@@ -139,7 +147,7 @@ def new_design(
     # Only some architectures can read a shared prefix once, and they would get more examples into a step.
     plan = plan if base else plan.replace(data=plan.data.model_copy(update={"shared": 0}))
     task.prepare(plan)
-    if task.validation is None or (task.name != "text" and task.validation.terms < _FEWEST_SCORED):
+    if task.validation is None or _rows_in(task.validation) < _FEWEST_SCORED:
         raise UserError("There is too little data to hold any out and score on. Give more, or a --val file.")
     settings = plan.settings
     steps = ceil(plan.planned_tokens / (settings.batch_size * plan.sequence_length))

@@ -106,11 +106,16 @@ def _with_margin(variant: dict[str, Any], summary: Summary) -> str:
 
 
 def _over_sizes(verdicts: Sequence[str], sizes: Sequence[Summary]) -> str:
-    said = {"better": "better", "worse": "worse", "inconclusive": "not clearly different"}
+    if set(verdicts) == {"inconclusive"}:
+        return "not clearly different" + (" at any size" if len(sizes) > 1 else "")
     if len(set(verdicts)) == 1:
-        return said[verdicts[0]] + (" at every size" if len(sizes) > 1 else "")
-    where = {kind: [size["size"] for size, own in zip(sizes, verdicts, strict=True) if own == kind] for kind in said}
-    return ", ".join(f"{said[kind]} at {_listed(names)}" for kind, names in where.items() if names)
+        return verdicts[0] + (" at every size" if len(sizes) > 1 else "")
+    where = {
+        kind: [size["size"] for size, own in zip(sizes, verdicts, strict=True) if own == kind]
+        for kind in ("better", "worse")
+    }
+    only = "" if all(where.values()) else "only "
+    return ", but ".join(f"{kind} {only}at {_listed(names)}" for kind, names in where.items() if names)
 
 
 def _verdict(variant: dict[str, Any], seeds: int) -> str:
