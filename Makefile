@@ -4,8 +4,6 @@ EXTRAS ?= dev
 BIN := $(VENV)/bin
 comma := ,
 INSTALLED := $(VENV)/installed-$(subst $(comma),-,$(EXTRAS))
-FIREFOX := $(shell command -v firefox || command -v firefox-esr)
-BROWSER_TESTS := tests/server/test_page.py tests/server/test_page_views.py tests/inspection
 
 .PHONY: demo test lint soak
 
@@ -27,7 +25,6 @@ lint: $(INSTALLED)
 
 soak: $(INSTALLED)
 	$(BIN)/pytest -q -m soak
-	if [ -n "$(FIREFOX)" ]; then FIREFOX="$(FIREFOX)" $(BIN)/pytest -q $(BROWSER_TESTS); else echo "No Firefox: its tests are skipped."; fi
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

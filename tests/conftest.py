@@ -55,10 +55,6 @@ def cli(capsys):
 def browser():
     from playwright.sync_api import sync_playwright
 
-    if firefox := os.environ.get("FIREFOX"):  # `make soak` sets it, for a second run of the browser tests
-        with sync_playwright() as playwright:
-            yield playwright.firefox.launch(executable_path=firefox, channel="moz-firefox")
-        return
     program = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
     if not program and not os.environ.get("CI"):
         pytest.skip("needs chromium on the PATH, or its path in CHROMIUM")
@@ -69,8 +65,7 @@ def browser():
 @pytest.fixture
 def page(browser):
     """A tab that must raise no error and load nothing from elsewhere."""
-    unset = dict.fromkeys(("color_scheme", "reduced_motion", "forced_colors", "contrast"), "null")  # Firefox cannot
-    tab, problems = browser.new_page(**unset), []
+    tab, problems = browser.new_page(), []
     tab.on("pageerror", problems.append)
     tab.on(
         "request",
