@@ -61,9 +61,9 @@ def _summarise(study: Study, comparisons: int) -> dict[str, Any]:
         }
         entry["flops"] = entry["tokens"] * flops_per_token(plan.spec, plan.sequence_length, bool(plan.lora))
         if variant is not study.baseline:
-            scores = ([each.counted for each in some] for some in (results, baseline))
+            scores, baseline_scores = ([each.counted for each in some] for some in (results, baseline))
             step = 1 / (baseline[0].rows or float("inf"))
-            difference = paired(next(scores), next(scores), comparisons, measure.higher_is_better, step)
+            difference = paired(scores, baseline_scores, comparisons, measure.higher_is_better, step)
             gain = sign * difference.mean
             entry |= {"difference": difference.mean, "interval": difference.interval, "verdict": difference.verdict}
             entry["seeds_needed"] = difference.seeds_needed

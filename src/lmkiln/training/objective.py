@@ -65,9 +65,8 @@ def counted_states(model: Transformer, tokens: Tensor, counted: Tensor, segments
 
 def freeze_tables(model: Transformer, tuning: bool) -> None:
     """Those that an encoder does not learn."""
-    if (
-        tuning and model.spec.vocab_size * model.spec.width > 5e6
-    ):  # most of the encoder, and few of its rows would see any data
+    # A large table is most of the encoder, and few of its rows would see any data.
+    if tuning and model.spec.vocab_size * model.spec.width > 5e6:
         model.embed.requires_grad_(False)
     if tuning and model.spec.distance_buckets:  # the fused kernel gives them no gradient
         model.distances.requires_grad_(False)
